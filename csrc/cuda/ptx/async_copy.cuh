@@ -1,0 +1,34 @@
+// Copies from global to shared memory that bypass the registers, sm_80 and newer. Destinations are
+// addresses in the shared window.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portability.h"
+
+namespace sdpa_ext::cuda::ptx {
+
+// Copies 16 aligned bytes.
+SDPA_DEVICE void copy_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+// Copies 16 aligned bytes if they exist, and otherwise writes zeros without reading `source`.
+SDPA_DEVICE void copy_async_or_zero(uint32_t destination, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of this thread's copies. An empty group counts too.
+SDPA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest kPending. Other threads see the data only
+// after a barrier.
+template <int kPending>
+SDPA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace sdpa_ext::cuda::ptx
