@@ -1,0 +1,56 @@
+# The one description of the build. setup.py finds torch, nvcc and the GPUs, and passes them here.
+cmake_minimum_required(VERSION 3.25)
+project(sdpa_ext LANGUAGES CXX)
+
+set(SDPA_EXT_TORCH_ROOT "" CACHE PATH "The folder of the installed torch package")
+set(SDPA_EXT_PYBIND11_INCLUDE "" CACHE PATH "pybind11's headers, for a torch that bundles none")
+set(SDPA_EXT_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90a. Empty builds no CUDA kernels")
+option(SDPA_EXT_DEBUG "Make barriers trap when they wait too long" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+
+# What every source file is compiled with. Generated headers go in generated/.
+add_library(sdpa_ext_common INTERFACE)
+target_include_directories(sdpa_ext_common INTERFACE csrc "${PROJECT_BINARY_DIR}/generated")
+target_compile_definitions(sdpa_ext_common INTERFACE $<$<BOOL:${SDPA_EXT_DEBUG}>:SDPA_EXT_DEBUG>)
+target_compile_options(sdpa_ext_common INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/portable/*.cpp csrc/torch/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${host_sources})
+target_link_libraries(_C PRIVATE sdpa_ext_common sdpa_ext_torch)
+target_link_options(_C PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL)
+string(REPLACE ";" "\\;" architectures "${SDPA_EXT_CUDA_ARCHITECTURES}")
+target_compile_definitions(_C PRIVATE "SDPA_EXT_CUDA_ARCHITECTURES=\"${architectures}\"")
+
+if(SDPA_EXT_CUDA_ARCHITECTURES)
+  include(cmake/cuda.cmake)
+  target_compile_definitions(_C PRIVATE SDPA_EXT_WITH_CUDA)
+  target_link_libraries(_C PRIVATE sdpa_ext_torch_cuda sdpa_ext_cuda_runtime)
+  foreach(folder efficient decode mask)
+    sdpa_ext_add_kernel_folder(${folder})
+  endforeach()
+  if("90a" IN_LIST SDPA_EXT_CUDA_ARCHITECTURES)
+    target_compile_definitions(_C PRIVATE SDPA_EXT_WITH_FLASH)
+    sdpa_ext_add_kernel_folder(flash ARCHITECTURES 90a)
+  endif()
+endif()
+
+# The package reads this before it loads _C, which would not load into another torch.
+file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${torch_version}\n")
+
+# torch is imported first and has loaded its libraries, so _C needs no search path.
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+install(TARGETS _C LIBRARY DESTINATION sdpa_ext)
+install(FILES "${PROJECT_BINARY_DIR}/_torch_version.txt" DESTINATION sdpa_ext)

@@ -1,0 +1,52 @@
+# Turns CUDA on, and defines how a folder of kernels joins the extension.
+
+# Kernels written for sm_80 and newer need no architecture-specific target. They carry machine
+# code for each requested architecture, and the newest one's PTX for later chips.
+list(TRANSFORM SDPA_EXT_CUDA_ARCHITECTURES REPLACE "[a-z]$" "" OUTPUT_VARIABLE plain_architectures)
+list(SORT plain_architectures COMPARE NATURAL)
+list(GET plain_architectures -1 newest_architecture)
+list(TRANSFORM plain_architectures APPEND "-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(APPEND CMAKE_CUDA_ARCHITECTURES "${newest_architecture}-virtual")
+
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh "${CMAKE_CURRENT_LIST_DIR}/keep_ptxas_report.sh")
+
+# The static runtime loads the driver on first use, so the extension imports without one.
+set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+add_library(sdpa_ext_cuda_runtime INTERFACE)
+target_include_directories(sdpa_ext_cuda_runtime SYSTEM INTERFACE
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+# sdpa_ext_add_kernels(<name> SOURCES <file>... [ARCHITECTURES <architecture>...])
+#
+# Compiles the sources as the object library <name> and links it into _C. ARCHITECTURES replaces
+# the requested ones, and embeds no PTX.
+function(sdpa_ext_add_kernels name)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" "" "SOURCES;ARCHITECTURES")
+  add_library(${name} OBJECT ${given_SOURCES})
+  target_link_libraries(${name} PRIVATE sdpa_ext_common sdpa_ext_cuda_runtime)
+  target_compile_options(${name} PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xptxas=-v -Xfatbin=-compress-all>)
+  if(given_ARCHITECTURES)
+    list(TRANSFORM given_ARCHITECTURES APPEND "-real")
+    set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${given_ARCHITECTURES}")
+  endif()
+  target_sources(_C PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+# sdpa_ext_add_kernel_folder(<folder> [ARCHITECTURES <architecture>...])
+#
+# A folder under csrc/cuda/ with a CMakeLists.txt calls sdpa_ext_add_kernels itself, usually on
+# instantiations that it generates. Any other is compiled file by file.
+function(sdpa_ext_add_kernel_folder folder)
+  set(path "${PROJECT_SOURCE_DIR}/csrc/cuda/${folder}")
+  file(GLOB sources CONFIGURE_DEPENDS "${path}/*.cu" "${path}/*.cpp" "${path}/CMakeLists.txt")
+  if("${path}/CMakeLists.txt" IN_LIST sources)
+    add_subdirectory("${path}")
+  elseif(sources)
+    sdpa_ext_add_kernels(${folder}_kernels SOURCES ${sources} ${ARGN})
+  endif()
+endfunction()
