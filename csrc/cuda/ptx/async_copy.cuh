@@ -6,7 +6,7 @@
 
 #include "core/portability.h"
 
-namespace sdpa_ext::cuda::ptx {
+namespace sdpa_ext::ptx {
 
 // Copies 16 aligned bytes.
 SDPA_DEVICE void copy_async(uint32_t destination, const void* source) {
@@ -31,4 +31,4 @@ SDPA_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-}  // namespace sdpa_ext::cuda::ptx
+}  // namespace sdpa_ext::ptx

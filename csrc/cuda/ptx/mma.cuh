@@ -9,7 +9,7 @@
 
 #include "core/portability.h"
 
-namespace sdpa_ext::cuda::ptx {
+namespace sdpa_ext::ptx {
 
 // sum (16 x 8) += a (16 x 16) * b (16 x 8), for Element __half or __nv_bfloat16.
 //
@@ -34,4 +34,4 @@ SDPA_DEVICE void mma(float* sum, const uint32_t (&a)[4], uint32_t b_first, uint3
   }
 }
 
-}  // namespace sdpa_ext::cuda::ptx
+}  // namespace sdpa_ext::ptx
