@@ -1,0 +1,61 @@
+// The schemas of torch.ops.sdpa_ext. Saved programs name these ops, so all but `_explain` are
+// frozen.
+#include <torch/library.h>
+
+#include <string>
+
+namespace sdpa_ext {
+namespace {
+
+const std::string kOptions =
+    "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False, "
+    "str alignment=\"upper_left\", int[2] window_size=[-1, -1], float? softcap=None, "
+    "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? key_lengths=None";
+
+// What every public entry reduces to. Causality is window_right == 0, grouped heads are always
+// allowed, a softcap of 0 is none, and `family` is "flash" or "efficient". The batch is ragged when
+// cu_seq_q is given; otherwise max_q and max_k are 0.
+const std::string kCall =
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? alibi_slopes, "
+    "Tensor? sinks, Tensor? key_lengths, Tensor? cu_seq_q, Tensor? cu_seq_k, SymInt max_q, "
+    "SymInt max_k, float dropout_p, float? scale, float softcap, int window_left, "
+    "int window_right, bool lower_right, str family";
+
+}  // namespace
+
+TORCH_LIBRARY(sdpa_ext, library) {
+  const auto define = [&](const std::string& schema, const std::vector<at::Tag>& tags) {
+    library.def(schema.c_str(), tags);
+  };
+  const std::vector<at::Tag> random = {at::Tag::pt2_compliant_tag,
+                                       at::Tag::nondeterministic_seeded};
+
+  for (const std::string name : {"flash_attention", "efficient_attention"}) {
+    define(name + "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, " + kOptions +
+               ") -> (Tensor out, Tensor lse)",
+           random);
+  }
+  define(
+      "varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor cu_seq_k, "
+      "SymInt max_q, SymInt max_k, " +
+          kOptions + ", str backend=\"auto\") -> (Tensor out, Tensor lse)",
+      random);
+
+  // `statistics` is lse's shape by 2, a RowStatistics for each row. `random_state` holds two int64
+  // with dropout and none without.
+  define("_forward(" + kCall +
+             ") -> (Tensor out, Tensor lse, Tensor statistics, Tensor random_state)",
+         random);
+  // `grad_attn_mask` has shape (0) unless `mask_needs_grad`.
+  define("_backward(" + kCall +
+             ", Tensor out, Tensor statistics, Tensor random_state, Tensor grad_out, "
+             "Tensor? grad_lse, bool mask_needs_grad) -> "
+             "(Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_attn_mask)",
+         {at::Tag::pt2_compliant_tag});
+
+  define("_explain(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, " + kOptions +
+             ", str backend=\"auto\") -> (str kernel, str reason, str[] copies)",
+         {});
+}
+
+}  // namespace sdpa_ext
