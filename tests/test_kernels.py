@@ -1,0 +1,277 @@
+"""A grid of shapes and features on every kernel, from one tile up, against float64.
+
+Ids hold the kernel, dtype, head dim, B x H x L x S and features, and the tests grow harder down
+the file: `pytest tests/test_kernels.py -x -k "flash and bf16 and d128 and not mask"`.
+"""
+
+import itertools
+
+import pytest
+import torch
+from cases import BF16, FP16, FP32, FP64, MASK_FORMS, SKIPPABLE_PATTERNS, Case, Mask, grid
+from checking import check
+from kernels import CPU, CUDA_KERNELS, EFFICIENT, FLASH, PORTABLE, limited_hardware
+
+HALVES = (BF16, FP16)
+TILE_DIMS = (32, 64, 128, 256)
+BROADCASTS = ["".join(letters) for letters in itertools.product("B1", "H1", "L1", "S1")]
+BIAS = Mask(shape="1HLS", gradient=True)
+
+
+def everywhere(cases, dims=TILE_DIMS, dtypes=(BF16,), portable_dtypes=(FP32,)):
+    """Groups for `grid`. CUDA kernels differ by head dim and dtype; the portable one does not."""
+
+    def variants(dtypes, dims):
+        return [case.but(dtype=t, head_dim=d) for t in dtypes for d in dims for case in cases]
+
+    return [
+        (CUDA_KERNELS, variants(dtypes, dims)),
+        ([EFFICIENT], variants([FP32], dims)),
+        ([CPU], variants(portable_dtypes, [32])),
+        ([PORTABLE], variants([BF16], [32])[::3]),
+    ]
+
+
+def both_ways(*cases):
+    return [case.but(causal=causal) for case in cases for causal in (False, True)]
+
+
+ONE_TILE = both_ways(*(Case(batch=1, heads=1, queries=n, keys=n) for n in (64, 128)))
+
+
+@grid(*everywhere(ONE_TILE, dtypes=HALVES, portable_dtypes=(*HALVES, FP32, FP64)))
+def test_one_tile(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+@grid(*everywhere(both_ways(Case(batch=1, heads=1, queries=512, keys=512)), dtypes=HALVES))
+def test_forward_alone(kernel, case):
+    arguments = case.arguments(kernel.device)
+    check(kernel, {k: x.detach() if torch.is_tensor(x) else x for k, x in arguments.items()})
+
+
+WHOLE_TILES = both_ways(
+    Case(batch=1, heads=1, queries=128, keys=768),
+    Case(batch=1, heads=1, queries=768, keys=128),
+    Case(heads=3, queries=384, keys=384, layout="transposed"),
+)
+
+
+@grid(*everywhere(WHOLE_TILES))
+def test_whole_tiles(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+LENGTHS = [(17, 19), (49, 49), (63, 65), (65, 63), (127, 129), (129, 127), (197, 197), (193, 385)]
+LENGTHS += [(600, 77), (33, 1031), (577, 577)]
+
+
+@grid(*everywhere(both_ways(*(Case(queries=n, keys=s) for n, s in LENGTHS)), dtypes=[FP16]))
+def test_odd_lengths(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+MANY_HEADS = Case(batch=5, heads=28, queries=257, keys=257, layout="transposed")
+CROWDED = [
+    *both_ways(MANY_HEADS, Case(batch=1, heads=10, queries=1800, keys=1800)),
+    MANY_HEADS.but(kv_heads=4, causal=True),
+    MANY_HEADS.but(mask=BIAS),
+    MANY_HEADS.but(mask=Mask("bool", "left_padded", "B1LS")),
+    Case(batch=150, heads=4, queries=49, keys=49, mask=BIAS),
+]
+
+
+@grid(*everywhere(CROWDED)[:2])
+def test_more_tiles_than_multiprocessors(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+SEVERAL_TILES = Case(heads=3, queries=400, keys=530)
+QUEUED = [
+    *both_ways(SEVERAL_TILES),
+    SEVERAL_TILES.but(kv_heads=1, mask=BIAS),
+    SEVERAL_TILES.but(mask=Mask("bool", "blocks")),
+    SEVERAL_TILES.but(window=(100, 0), lower_right=True, keys=150),
+]
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 5], ids="sm{}".format)
+@grid(*everywhere(QUEUED)[:2])
+def test_few_multiprocessors(kernel, case, multiprocessors):
+    with limited_hardware(multiprocessors=multiprocessors):
+        check(kernel, case.arguments(kernel.device))
+
+
+GROUPED = both_ways(Case(heads=4, kv_heads=2), Case(heads=6, kv_heads=1), Case(heads=9, kv_heads=3))
+
+
+@grid(*everywhere([*GROUPED, Case(heads=4, kv_heads=2, mask=BIAS)]))
+def test_grouped_heads(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+def with_dims(dtype, dims):
+    pairs = [dim if isinstance(dim, tuple) else (dim, None) for dim in dims]
+    return both_ways(*(Case(dtype, d, value_dim=v, layout="transposed") for d, v in pairs))
+
+
+UNEQUAL = [(192, 128), (128, 192), (64, 128), (128, 64), (8, 256), (256, 8), (40, 72)]
+WIDE = [264, 320, 384, 448, 504, 512, (512, 64), (64, 512)]
+
+
+@grid(
+    (CUDA_KERNELS, with_dims(BF16, [*range(8, 257, 8), *UNEQUAL])),
+    (CUDA_KERNELS, with_dims(FP16, [8, 40, 72, 96, 160, 192, 224, (192, 128)])),
+    ([EFFICIENT], with_dims(BF16, WIDE) + with_dims(FP16, [320, 512])),
+    ([EFFICIENT], with_dims(FP32, [4, 8, 20, 40, 72, 96, 100, 160, 192, 224, *UNEQUAL, *WIDE])),
+    ([FLASH], with_dims(FP32, [64, 128]) + with_dims(BF16, [512])),
+    ([CPU, PORTABLE], with_dims(FP32, [8, 72, 512, (192, 128)])),
+)
+def test_head_dims(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+def masked(masks, **sizes):
+    return [Case(mask=mask, **sizes) for mask in masks]
+
+
+FORMS = [
+    Mask("bool", "random"),
+    *(Mask(form, "random", float32=wide) for form in MASK_FORMS[1:] for wide in (False, True)),
+    *(Mask(float32=wide, gradient=True) for wide in (False, True)),
+    Mask("bool", "empty_rows"),
+    Mask("min", "empty_rows", gradient=True),
+    Mask("bias", "empty_rows", gradient=True),
+]
+
+
+@grid(
+    *everywhere(masked(FORMS), dtypes=HALVES, portable_dtypes=(BF16, FP32)),
+    *everywhere(masked([Mask("bool", "random"), BIAS], causal=True), dims=(*TILE_DIMS, 96, 192)),
+    ([EFFICIENT], masked([Mask("bool", "random"), BIAS], head_dim=512)),
+)
+def test_forms(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+SHAPES = [
+    mask
+    for shape in [*BROADCASTS, "HLS", "LS", "S"]
+    for mask in (
+        Mask("bool", "random", shape),
+        Mask(shape=shape),
+        Mask(shape=shape, gradient=True),
+        Mask(shape=shape, gradient=True, float32=True),
+    )
+]
+
+
+@grid(*everywhere(masked(SHAPES, heads=3), dims=(64, 128)))
+def test_broadcasts(kernel, case):
+    # A bias that is constant along a row moves no weight: its gradient cancels to 0.
+    check(kernel, case.arguments(kernel.device), cancellation=case.mask.shape.endswith("1"))
+
+
+MASK_KINDS = [("bool", False, False), ("bias", False, True), ("bias", True, True)]
+MASK_LAYOUTS = ("transposed", "sliced", "offset1", "odd_rows", "columns", "strided", "expanded")
+ALIGNMENTS = [
+    *(
+        Case(mask=Mask(form, "random", "1HLS", wide, gradient, layout), keys=336)
+        for form, wide, gradient in MASK_KINDS
+        for layout in MASK_LAYOUTS
+    ),
+    *(
+        Case(mask=Mask(form, "random", "1HLS", wide, gradient), keys=keys)
+        for form, wide, gradient in MASK_KINDS
+        for keys in (43, 197, 258, 260, 384)
+    ),
+]
+
+
+@grid(*everywhere(ALIGNMENTS, dims=(32, 128)))
+def test_alignments(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+def skippable(forms, **options):
+    shapes = {"padding": "B11S", "documents": "11LS", "band": "11LS", "blocks": "BHLS"}
+    masks = [
+        Mask(form, pattern, shapes.get(pattern, "B1LS"), gradient=form == "bias")
+        for form in forms
+        for pattern in SKIPPABLE_PATTERNS
+    ]
+    return masked(masks, **{"queries": 700, "keys": 700} | options)
+
+
+@grid(
+    *everywhere(skippable(MASK_FORMS, heads=8, kv_heads=4), dims=(64, 128))[:2],
+    *everywhere(skippable(["bool", "min"], heads=8, causal=True, keys=1030), dims=(32, 256))[:2],
+    (CUDA_KERNELS, skippable(["min"], dtype=FP16, heads=8)),
+    ([CPU, PORTABLE], skippable(["bool", "min"], dtype=FP32, head_dim=16, heads=1)),
+)
+def test_hidden_tiles(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+DROPPED = [
+    *both_ways(Case(dropout=0.1)),
+    Case(dropout=0.5, heads=4, kv_heads=2, queries=333, keys=131),
+    Case(dropout=0.3, mask=BIAS),
+    Case(dropout=0.3, mask=Mask("bool", "padding", "B11S")),
+]
+
+
+@grid(*everywhere(DROPPED, dtypes=HALVES, portable_dtypes=(BF16, FP32, FP64)))
+def test_dropped_weights(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+WITH_LSE = [*both_ways(Case()), Case(mask=Mask("bias", "empty_rows", gradient=True), dropout=0.2)]
+
+
+@grid(*everywhere(WITH_LSE, portable_dtypes=(BF16, FP32, FP64)))
+def test_lse_gradient(kernel, case):
+    check(kernel, case.arguments(kernel.device), lse_gradient=True)
+
+
+SMALL_CHIP = [
+    case.but(dtype=dtype, head_dim=dim)
+    for dtype in (BF16, FP32)
+    for dim in (32, 64, 96, 128, 192, 256, 384, 512)
+    for case in (
+        *both_ways(Case()),
+        Case(mask=Mask(shape="1HLS", float32=True, gradient=True)),
+        Case(mask=Mask("bool", "random"), dropout=0.2, softcap=5.0),
+        Case(queries=1, keys=900, heads=8, kv_heads=2),
+    )
+]
+
+
+@grid(([EFFICIENT], SMALL_CHIP))
+def test_99_kilobytes_of_shared_memory(kernel, case):
+    with limited_hardware(shared_memory=99 * 1024):
+        check(kernel, case.arguments(kernel.device))
+
+
+STEP = Case(queries=1, keys=1500, heads=8, kv_heads=2)
+STEPS = [
+    STEP,
+    STEP.but(keys=37),
+    STEP.but(keys=9001, batch=1),
+    STEP.but(kv_heads=None, batch=20),
+    STEP.but(heads=40, kv_heads=1),
+    STEP.but(queries=4, causal=True, lower_right=True, layout="transposed"),
+    STEP.but(queries=7, heads=6),
+    STEP.but(queries=16, mask=BIAS),
+    STEP.but(mask=Mask("bool", "padding", "B11S"), batch=4),
+    STEP.but(mask=Mask("min", "empty_rows", "B1LS"), queries=4),
+    STEP.but(mask=Mask("bool", "empty_rows", "B1LS"), queries=4),
+    STEP.but(key_lengths=(1500, 0, 9, 701), batch=4),
+    STEP.but(window=(300, 0), lower_right=True, softcap=5.0, alibi=True, sinks=True),
+    STEP.but(dropout=0.2, keys=500),
+]
+
+
+@grid(*everywhere(STEPS, dims=(*TILE_DIMS, 72), dtypes=[BF16]), *everywhere(STEPS, [128], [FP16]))
+def test_decode_shapes(kernel, case):
+    check(kernel, case.arguments(kernel.device))
