@@ -1,12 +1,113 @@
-// Which problems the decoding kernel serves.
+// Which problems the decoding kernel serves, and how it divides one among blocks.
+//
+// A KV head's query heads times queries are its rows. A unit is up to 64 rows of one KV head of one
+// batch entry. The keys that a unit sees are cut into tiles, and dealt in turn to `splits` blocks.
 #pragma once
+
+#include <cstdint>
 
 #include "core/hardware.h"
 #include "core/problem.h"
+#include "core/sequence.h"
 
 namespace sdpa_ext {
 
+// The kernel's shape for head dims up to `dim`.
+struct DecodeTiling {
+  static constexpr int kWarps = 4;
+  static constexpr int kRowsPerWarp = 16;
+  static constexpr int kRows = kWarps * kRowsPerWarp;
+  static constexpr int kMostMaskedTiles = 32;  // A block keeps a bit for each.
+
+  int dim;
+  int keys;    // In a tile.
+  int stages;  // Tiles of keys and values in shared memory.
+
+  SDPA_HOST_DEVICE constexpr int stage_bytes() const { return 2 * keys * dim * 2; }
+  SDPA_HOST_DEVICE constexpr int shared_memory() const { return stages * stage_bytes(); }
+};
+
+// All of them fit the 99 KB of the smallest supported GPUs.
+constexpr DecodeTiling decode_tiling(int dim) {
+  return dim <= 64    ? DecodeTiling{64, 64, 3}
+         : dim <= 128 ? DecodeTiling{128, 64, 3}
+                      : DecodeTiling{256, 32, 3};
+}
+
+inline DecodeTiling decode_tiling(const Problem& problem) {
+  return decode_tiling(greater(problem.head_dim, problem.value_dim));
+}
+
 // Looks at sizes, dtype and which options are present, and follows no pointer.
-inline bool decode_serves(const Problem&, const Hardware&) { return false; }
+inline bool decode_serves(const Problem& problem, const Hardware& hardware) {
+  constexpr int kStaticSharedMemory = 1024;
+  const DecodeTiling tiling = decode_tiling(problem);
+  if (hardware.architecture < 80 || size_of(problem.dtype) != 2 || problem.has_dropout() ||
+      greater(problem.head_dim, problem.value_dim) > tiling.dim ||
+      tiling.shared_memory() + kStaticSharedMemory > hardware.shared_memory) {
+    return false;
+  }
+  // With more rows, arithmetic takes longer than reading the keys, and the other kernels win.
+  const int64_t rows = int64_t{problem.group_size()} * problem.query_length;
+  if (problem.query_length <= DecodeTiling::kRowsPerWarp) return rows <= 4 * DecodeTiling::kRows;
+  return rows <= DecodeTiling::kRows && problem.key_length >= 1024;
+}
+
+struct DecodePlan {
+  int units_per_kv_head;
+  int64_t units;
+  int splits;
+  int row_warps;  // Warps that take different rows. The rest take different keys of a tile.
+  bool streams;   // Keys and values are read once, and should not displace what the L2 holds.
+
+  int64_t blocks() const { return units * splits; }
+};
+
+// The most tiles that a unit sees. Key lengths and ragged offsets can only lower it.
+inline int most_decode_tiles(Problem problem, const DecodeTiling& tiling) {
+  problem.key_lengths = nullptr;
+  problem.ragged = {};
+  const Interval keys = sequence_of(problem, 0).keys_seen_by({0, problem.query_length});
+  return ceil_div(keys.size(), tiling.keys);
+}
+
+inline int choose_decode_splits(const Problem& problem, const Hardware& hardware, int64_t units) {
+  const DecodeTiling tiling = decode_tiling(problem);
+  const int tiles = most_decode_tiles(problem, tiling);
+  // Merging is a second launch, which takes as long as a block needs to read this much.
+  constexpr int kBytesWorthAMerge = 192 << 10;
+  if (tiles <= kBytesWorthAMerge / tiling.stage_bytes()) return 1;
+
+  // Blocks of equal work run best as one wave. Otherwise they are made small and many, so that the
+  // GPU hands them out as multiprocessors fall free and the last of them ends soon after the rest.
+  constexpr int kWaves = 6;
+  constexpr int kLeastBytesPerBlock = 256 << 10;
+  const int resident =
+      hardware.multiprocessors * greater(hardware.shared_memory / tiling.shared_memory(), 1);
+  const bool lengths_differ = problem.key_lengths != nullptr || problem.is_ragged() ||
+                              (problem.has_mask() && problem.mask.batch_stride != 0);
+  int64_t splits = lesser<int64_t>(resident / units, tiles / 2);
+  if (units > resident || (lengths_differ && problem.batch > 1)) {
+    const int most = tiles / (kLeastBytesPerBlock / tiling.stage_bytes());
+    splits = greater(splits, lesser<int64_t>(ceil_div<int64_t>(kWaves * resident, units), most));
+  }
+  const int least = problem.has_mask() ? ceil_div(tiles, DecodeTiling::kMostMaskedTiles) : 1;
+  return greater(static_cast<int>(splits), least);
+}
+
+inline DecodePlan plan_decode(const Problem& problem, const Hardware& hardware) {
+  const int rows = problem.group_size() * problem.query_length;
+  const int warps = ceil_div(rows, DecodeTiling::kRowsPerWarp);
+  DecodePlan plan{};
+  plan.units_per_kv_head = ceil_div(rows, DecodeTiling::kRows);
+  plan.units = int64_t{problem.batch} * problem.kv_heads * plan.units_per_kv_head;
+  plan.splits = choose_decode_splits(problem, hardware, plan.units);
+  plan.row_warps = warps <= 2 ? warps : DecodeTiling::kWarps;
+  const bool batch_shares_keys =
+      problem.batch > 1 && problem.key.batch_stride == 0 && !problem.is_ragged();
+  const bool heads_share_keys = problem.kv_heads > 1 && problem.key.head_stride == 0;
+  plan.streams = plan.units_per_kv_head == 1 && !batch_shares_keys && !heads_share_keys;
+  return plan;
+}
 
 }  // namespace sdpa_ext
