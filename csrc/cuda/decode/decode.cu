@@ -10,11 +10,11 @@ void run_for_dim(const Problem& problem, const Outputs& outputs, Context& contex
   const DecodePlan plan = plan_decode(problem, context.hardware);
   switch (decode_tiling(problem).dim) {
     case 64:
-      return decode::run<Config<Element, decode_tiling(64)>>(problem, outputs, plan, context);
+      return decode::run<Config<Element, 64>>(problem, outputs, plan, context);
     case 128:
-      return decode::run<Config<Element, decode_tiling(128)>>(problem, outputs, plan, context);
+      return decode::run<Config<Element, 128>>(problem, outputs, plan, context);
     default:
-      return decode::run<Config<Element, decode_tiling(256)>>(problem, outputs, plan, context);
+      return decode::run<Config<Element, 256>>(problem, outputs, plan, context);
   }
 }
 

@@ -12,14 +12,16 @@
 
 namespace sdpa_ext::cuda::decode {
 
-template <class ElementType, DecodeTiling kTiling>
+template <class ElementType, int kWidestDim>
 struct Config {
-  using Element = ElementType;
-  using Tile = SharedTile<Element, kTiling.keys, kTiling.dim>;
+  static constexpr DecodeTiling kTiling = decode_tiling(kWidestDim);
   static constexpr int kDim = kTiling.dim;
   static constexpr int kKeys = kTiling.keys;
   static constexpr int kStages = kTiling.stages;
   static constexpr int kSharedMemory = kTiling.shared_memory();
+
+  using Element = ElementType;
+  using Tile = SharedTile<Element, kKeys, kDim>;
 };
 
 // A lane's two rows. Unlike the rows of the other kernels' fragments, they may differ in head.
