@@ -19,6 +19,7 @@ struct ScanPlan {
   int columns_per_block;
 
   int64_t band_count() const { return int64_t{batches} * heads * bands; }
+  int64_t cell_count() const { return band_count() * columns; }
   int blocks_per_band() const { return ceil_div(columns, columns_per_block); }
 
   MaskSummary summary(const uint8_t* cells) const {
@@ -26,6 +27,9 @@ struct ScanPlan {
     return {cells, batches > 1 ? heads * plane : 0, heads > 1 ? plane : 0, bands > 1 ? columns : 0};
   }
 };
+
+// Reading a byte takes about as long as this many multiply-adds in 16 bits.
+constexpr int kMultiplyAddsPerByte = 100;
 
 inline bool scan_can_pay(const Problem& problem) {
   // Kernels skip keys two cells at a time, or more.
@@ -39,10 +43,9 @@ inline bool scan_can_pay(const Problem& problem) {
   const bool likely_a_bias = mask.dtype != DType::Bool && mask.head_stride != 0;
   if (likely_a_bias && uses < 4) return false;
 
-  // A small mask costs a launch, whatever its uses. A large one costs its bytes, each of which
-  // takes as long as about 100 multiply-adds in 16 bits; a typical mask saves half of those.
+  // A small mask costs a launch, whatever its uses. A large one costs its bytes, and typically
+  // saves half of the multiply-adds.
   constexpr int64_t kSmallMaskElements = 1 << 21;
-  constexpr int kMultiplyAddsPerByte = 100;
   const int64_t planes = int64_t{problem.batch} * problem.heads / uses;
   if (int64_t{problem.query_length} * problem.key_length <= kSmallMaskElements / planes) {
     return true;
@@ -50,6 +53,19 @@ inline bool scan_can_pay(const Problem& problem) {
   const int cost_of_dtype = problem.dtype == DType::Float32 ? 4 : 1;
   const int64_t saved = uses * (problem.head_dim + problem.value_dim) * cost_of_dtype / 2;
   return saved >= kMultiplyAddsPerByte * size_of(mask.dtype);
+}
+
+// Float16's finfo.min hides a key only if the scores are bounded. Checking that takes a launch and
+// a pass over the queries and keys, which should be a small part of the whole.
+inline bool score_bound_can_pay(const Problem& problem) {
+  if (problem.mask.dtype != DType::Float16 || problem.alibi_slopes != nullptr) return false;
+  constexpr double kBytesWorthALaunch = 16 << 20;
+  const double queries = 1.0 * problem.batch * problem.heads * problem.query_length;
+  const double keys = 1.0 * problem.batch * problem.kv_heads * problem.key_length;
+  const double bytes = (queries + keys) * problem.head_dim * size_of(problem.dtype);
+  const double multiply_adds =
+      queries * problem.key_length * (problem.head_dim + problem.value_dim);
+  return 3 * (bytes + kBytesWorthALaunch) * kMultiplyAddsPerByte <= multiply_adds;
 }
 
 inline ScanPlan plan_scan(const Problem& problem, const Hardware& hardware) {

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels.h"
 #include "cuda/mask/scan_plan.h"
+#include "cuda/mask/score_bound.h"
 #include "cuda/mask/values.cuh"
 #include "cuda/runtime.cuh"
 
@@ -18,6 +19,7 @@ struct Scan {
   ScanPlan plan;
   MaskFormat format;
   uint8_t* cells;
+  uint8_t* hides_faint;  // For each band, whether faint cells became hidden.
 };
 
 // The row of cells that a block works on.
@@ -158,8 +160,11 @@ SDPA_DEVICE bool sees_only_low_values(const Scan& scan, const Band<Bits>& band, 
 }
 
 // Turns a band's faint cells into hidden ones if none of its queries needs them, else into mixed.
+// All threads call it, and between them they have seen every cell.
 template <class Bits>
-SDPA_DEVICE void settle_faint_cells(const Scan& scan, const Band<Bits>& band) {
+SDPA_DEVICE void settle_faint_cells(const Scan& scan, const Band<Bits>& band, bool saw_faint) {
+  if (threadIdx.x == 0) scan.hides_faint[blockIdx.x] = false;
+  if (!__syncthreads_or(saw_faint)) return;
   // Entries that share the band but not their lengths would each need an answer.
   bool needed = scan.problem.key_lengths != nullptr && scan.plan.batches < scan.problem.batch;
   const uint64_t settled = queries_seeing_clear_cells(scan, band);
@@ -168,6 +173,7 @@ SDPA_DEVICE void settle_faint_cells(const Scan& scan, const Band<Bits>& band) {
     needed = sees_only_low_values(scan, band, band.queries.begin + row);
   }
   const Coverage coverage = __syncthreads_or(needed) ? kMixed : kHidden;
+  if (threadIdx.x == 0) scan.hides_faint[blockIdx.x] = coverage == kHidden;
   for (int column = threadIdx.x; column < scan.plan.columns; column += blockDim.x) {
     if (band.cells[column] == kFaintCell) band.cells[column] = coverage;
   }
@@ -181,15 +187,15 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const Interval visible = tiles_covering(band.seen, kCell);
   const int begin = blockIdx.y * scan.plan.columns_per_block;
   const int end = lesser(begin + scan.plan.columns_per_block, scan.plan.columns);
-  bool any_faint = false;
+  bool saw_faint = false;
   for (int column = begin + threadIdx.x / kTeam; column < end; column += blockDim.x / kTeam) {
     const bool is_visible = column >= visible.begin && column < visible.end;
     const int kind = is_visible ? classify_cell<Bits, kTeam>(scan, band, column) : 0;
     if (threadIdx.x % kTeam == 0) band.cells[column] = kind;
-    any_faint |= kind == kFaintCell;
+    saw_faint |= kind == kFaintCell;
   }
   if constexpr (sizeof(Bits) > 1) {
-    if (gridDim.y == 1 && __syncthreads_or(any_faint)) settle_faint_cells(scan, band);
+    if (gridDim.y == 1) settle_faint_cells(scan, band, saw_faint);
   }
 }
 
@@ -198,11 +204,11 @@ template <class Bits>
 __global__ void __launch_bounds__(kMostThreads, 1)
     settle_mask_kernel(const __grid_constant__ Scan scan) {
   const Band<Bits> band(scan);
-  bool any_faint = false;
+  bool saw_faint = false;
   for (int column = threadIdx.x; column < scan.plan.columns; column += blockDim.x) {
-    any_faint |= band.cells[column] == kFaintCell;
+    saw_faint |= band.cells[column] == kFaintCell;
   }
-  if (__syncthreads_or(any_faint)) settle_faint_cells(scan, band);
+  settle_faint_cells(scan, band, saw_faint);
 }
 
 template <class Bits, int kTeam>
@@ -233,8 +239,10 @@ void launch_scan(const Scan& scan, Context& context) {
 MaskSummary summarize_mask(const Problem& problem, Context& context) {
   if (!scan_can_pay(problem)) return {};
   const ScanPlan plan = plan_scan(problem, context.hardware);
-  const Scan scan{problem, plan, mask_format(problem.mask.dtype),
-                  context.allocate<uint8_t>(plan.band_count() * plan.columns)};
+  const bool bounds_scores = score_bound_can_pay(problem);
+  uint8_t* cells = context.allocate<uint8_t>(plan.cell_count() + plan.band_count());
+  const Scan scan{problem, plan, mask_format(problem.mask.dtype, bounds_scores), cells,
+                  cells + plan.cell_count()};
   switch (size_of(problem.mask.dtype)) {
     case 1:
       launch_scan<uint8_t>(scan, context);
@@ -245,7 +253,8 @@ MaskSummary summarize_mask(const Problem& problem, Context& context) {
     default:
       launch_scan<uint32_t>(scan, context);
   }
-  return plan.summary(scan.cells);
+  if (bounds_scores) enforce_score_bound(problem, plan, cells, scan.hides_faint, context);
+  return plan.summary(cells);
 }
 
 }  // namespace sdpa_ext::cuda

@@ -20,22 +20,27 @@ constexpr int kFaint = 4;
 
 // Bit patterns of a floating-point mask. `faint` equals `minus_infinity` where nothing is faint.
 struct MaskFormat {
+  uint32_t too_low_to_outweigh;
   uint32_t faint;
   uint32_t minus_infinity;
 
   SDPA_HOST_DEVICE bool has_faint_values() const { return faint != minus_infinity; }
-  SDPA_HOST_DEVICE bool outweighs_faint(uint32_t bits) const { return bits < faint; }
+  SDPA_HOST_DEVICE bool outweighs_faint(uint32_t bits) const { return bits < too_low_to_outweigh; }
 };
 
-inline MaskFormat mask_format(DType dtype) {
+// No float16 is that low. With `scores_are_bounded`, those from -57344 down count as faint beside
+// one above -8192, which holds while a row's scores differ by at most this before the mask.
+constexpr float kWidestFloat16Spread = 48000.f;
+
+inline MaskFormat mask_format(DType dtype, bool scores_are_bounded) {
   constexpr auto kFaintBits = std::bit_cast<uint32_t>(kHighestFaintValue);
   switch (dtype) {
     case DType::Float32:
-      return {kFaintBits, 0xFF800000};
+      return {kFaintBits, kFaintBits, 0xFF800000};
     case DType::BFloat16:
-      return {kFaintBits >> 16, 0xFF80};
+      return {kFaintBits >> 16, kFaintBits >> 16, 0xFF80};
     default:
-      return {0xFC00, 0xFC00};
+      return {0xF000, scores_are_bounded ? 0xFB00u : 0xFC00u, 0xFC00};
   }
 }
 
