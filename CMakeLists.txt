@@ -48,7 +48,7 @@ if(SDPA_EXT_CUDA_ARCHITECTURES)
 endif()
 
 # The package reads this before it loads _C, which would not load into another torch.
-file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${torch_version}\n")
+file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${torch_version} ${SDPA_EXT_CUDA_ARCHITECTURES}\n")
 
 # torch is imported first and has loaded its libraries, so _C needs no search path.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

@@ -10,25 +10,26 @@ import torch
 REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 
-def _binary_interface(version: str) -> tuple[list[str], str]:
-    """Major and minor version, and the variant, such as "cu130" or "cpu"."""
-    release, _, variant = version.partition("+")
-    return release.split(".")[:2], variant
+def check(record: Path, version: str, has_cuda: bool) -> None:
+    """Raises ImportError unless the build that wrote `record` can load into the given torch.
 
-
-def check(record: Path, running: str) -> None:
-    """Raises ImportError unless `record`, written by the build, names a torch like `running`."""
+    The record holds the version of torch, then any CUDA architectures that were built.
+    """
     if not record.exists():
         raise ImportError(
             f"{record.parent} holds sdpa_ext's source but no compiled extension. "
             "In the source folder, run: pip install ."
         )
-    built = record.read_text().strip()
-    if _binary_interface(built) != _binary_interface(running):
+    built, *architectures = record.read_text().split()
+    if built.split(".")[:2] != version.split(".")[:2] or (architectures and not has_cuda):
         raise ImportError(
-            f"sdpa_ext was built for torch {built}, but torch {running} is installed. "
+            f"sdpa_ext was built for torch {built}, but torch {version} is installed. "
             f"In sdpa_ext's source folder, run: {REBUILD}"
         )
 
 
-check(Path(__file__).with_name("_torch_version.txt"), str(torch.__version__))
+check(
+    Path(__file__).with_name("_torch_version.txt"),
+    str(torch.__version__),
+    has_cuda=torch.version.cuda is not None,
+)

@@ -1,0 +1,216 @@
+"""Finds torch, the GPUs and nvcc, and runs the CMake build with them."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib import metadata, util
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path(__file__).resolve().parent
+
+OLDEST_TORCH = (2, 11)
+# Asked for only where no torch is installed. The upper bound follows the newest tested release.
+TORCH_REQUIREMENT = "torch>=2.11,<2.15"
+
+OLDEST_ARCHITECTURE = 80
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5",
+    "Ampere": "8.0 8.6",
+    "Ada": "8.9",
+    "Hopper": "9.0",
+    "Blackwell": "10.0 12.0",
+}
+
+OLDEST_NVCC = (12, 5)  # The first with cudaGetDriverEntryPointByVersion.
+# All five are pinned, because this ptxas rejects what a newer nvvm writes.
+PYPI_NVCC_MAJOR = 13
+PYPI_NVCC = [
+    "nvidia-cuda-nvcc==13.0.88",
+    "nvidia-nvvm==13.0.88",
+    "nvidia-cuda-crt==13.0.88",
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-cuda-cccl==13.0.85",
+]
+
+
+def output_of(*command: str | Path, env: dict[str, str] | None = None) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+@dataclass(frozen=True)
+class Torch:
+    root: Path
+    version: str
+    cuda_major: int | None
+
+    @classmethod
+    def at(cls, root: Path) -> "Torch":
+        facts = runpy.run_path(str(root / "version.py"))
+        cuda_major = int(facts["cuda"].split(".")[0]) if facts["cuda"] else None
+        torch = cls(root, facts["__version__"], cuda_major)
+        if torch.release < OLDEST_TORCH:
+            raise SystemExit(
+                f"sdpa_ext needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, and never "
+                f"replaces an installed one. Upgrade torch {torch.version} in {root.parent} first."
+            )
+        return torch
+
+    @property
+    def release(self) -> tuple[int, int]:
+        major, minor = self.version.split(".")[:2]
+        return int(major), int(minor)
+
+
+def find_torch() -> Torch | None:
+    """The torch of the environment being installed into, or else the build's own."""
+    # pip hides the environment from a build by these two variables. Other installers build in a
+    # new environment, so there the active one is the best guess.
+    hidden = ("PYTHONPATH", "PYTHONNOUSERSITE")
+    plain = {name: value for name, value in os.environ.items() if name not in hidden}
+    query = "import importlib.util as u; print(u.find_spec('torch').origin)"
+    origins = [output_of(sys.executable, "-c", query, env=plain).strip()]
+    if spec := util.find_spec("torch"):
+        origins.append(spec.origin or "")
+    if active := os.environ.get("VIRTUAL_ENV"):
+        python = f"python{sysconfig.get_python_version()}"
+        origins.append(f"{active}/lib/{python}/site-packages/torch/__init__.py")
+    return next((Torch.at(Path(path).parent) for path in origins if Path(path).is_file()), None)
+
+
+def parse_architectures(text: str) -> list[str]:
+    """CMake's names for a TORCH_CUDA_ARCH_LIST, without the chips that no kernel supports."""
+    numbers = set()
+    for word in re.findall(r"[^\s;,]+", text.replace("+PTX", "")):
+        for version in NAMED_ARCHITECTURES.get(word, word).split():
+            match = re.fullmatch(r"(\d+)\.(\d)[af]?", version)
+            if match is None:
+                raise SystemExit(
+                    f"TORCH_CUDA_ARCH_LIST holds {word!r}; expected compute capabilities such as "
+                    f"'8.0;9.0', or one of {', '.join(NAMED_ARCHITECTURES)}."
+                )
+            numbers.add(int(match[1] + match[2]))
+    return ["90a" if n == 90 else str(n) for n in sorted(numbers) if n >= OLDEST_ARCHITECTURE]
+
+
+def choose_architectures(torch: Torch | None) -> tuple[list[str], str]:
+    """The CUDA architectures to build for, and why."""
+    torch_lacks_cuda = torch is not None and torch.cuda_major is None
+    requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if requested not in ("", "native"):
+        architectures = parse_architectures(requested)
+        if architectures and torch_lacks_cuda:
+            raise SystemExit(
+                f"TORCH_CUDA_ARCH_LIST is {requested!r}, but the installed torch has no CUDA "
+                "support. Install a CUDA build of torch, or unset the variable."
+            )
+        return architectures, f"TORCH_CUDA_ARCH_LIST is {requested!r}"
+    if torch_lacks_cuda:
+        return [], "the installed torch has no CUDA support"
+    listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    if present := " ".join(sorted(set(re.findall(r"\d+\.\d", listing)))):
+        return parse_architectures(present), f"the GPUs here have compute capability {present}"
+    return [], "no GPU was found and TORCH_CUDA_ARCH_LIST is not set"
+
+
+def find_nvcc(cuda_major: int) -> Path | None:
+    """An nvcc of torch's major CUDA version, so that one driver runs both."""
+    candidates = [
+        os.environ.get("CUDACXX"),
+        Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc"),
+        shutil.which("nvcc"),
+    ]
+    for package in metadata.distributions(name="nvidia-cuda-nvcc"):
+        candidates.append(str(package.locate_file(f"nvidia/cu{cuda_major}/bin/nvcc")))
+    for nvcc in filter(None, candidates):
+        if match := re.search(r"release (\d+)\.(\d+)", output_of(nvcc, "--version")):
+            release = int(match[1]), int(match[2])
+            if release[0] == cuda_major and release >= OLDEST_NVCC:
+                return Path(nvcc)
+    return None
+
+
+def build_requirements(torch: Torch | None) -> list[str]:
+    """What the machine lacks for this build."""
+    requirements = [] if torch else [TORCH_REQUIREMENT]
+    cuda_major = (torch.cuda_major if torch else None) or PYPI_NVCC_MAJOR
+    if choose_architectures(torch)[0] and cuda_major == PYPI_NVCC_MAJOR:
+        requirements += [] if find_nvcc(cuda_major) else PYPI_NVCC
+    return requirements
+
+
+def cmake_definitions(torch: Torch, architectures: list[str]) -> dict[str, object]:
+    ccache = shutil.which("ccache") or ""
+    definitions: dict[str, object] = {
+        "Python_EXECUTABLE": sys.executable,
+        "SDPA_EXT_TORCH_ROOT": torch.root,
+        "SDPA_EXT_CUDA_ARCHITECTURES": ";".join(architectures),
+        "CMAKE_CXX_COMPILER_LAUNCHER": ccache,
+    }
+    if not (torch.root / "include/pybind11").is_dir():
+        import pybind11
+
+        definitions["SDPA_EXT_PYBIND11_INCLUDE"] = pybind11.get_include()
+    if architectures and torch.cuda_major:
+        nvcc = find_nvcc(torch.cuda_major)
+        if nvcc is None:
+            raise SystemExit(
+                f"torch {torch.version} needs an nvcc of CUDA {torch.cuda_major}, no older than "
+                f"{OLDEST_NVCC[0]}.{OLDEST_NVCC[1]}. Install that toolkit and set CUDA_HOME to it."
+            )
+        definitions |= {"CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_COMPILER_LAUNCHER": ccache}
+    return definitions
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        torch = find_torch()
+        if torch is None:
+            raise SystemExit(
+                f"sdpa_ext builds against torch. Run: pip install '{TORCH_REQUIREMENT}'"
+            )
+        architectures, reason = choose_architectures(torch)
+        kernels = "CUDA kernels for " + ", ".join(architectures) if architectures else "no CUDA"
+        print(f"sdpa_ext: building for torch {torch.version} with {kernels}: {reason}", flush=True)
+
+        name = "-".join([sys.implementation.cache_tag, "torch", torch.version, *architectures])
+        folder = SOURCE / "build" / name
+        # The objects are kept, but not the cache: it names tools in pip's temporary folders.
+        (folder / "CMakeCache.txt").unlink(missing_ok=True)
+        options = [
+            f"-D{key}={value}" for key, value in cmake_definitions(torch, architectures).items()
+        ]
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+        prefix = Path(self.get_ext_fullpath(extension.name)).resolve().parents[1]
+        subprocess.check_call(["cmake", "-S", SOURCE, "-B", folder, "-G", "Ninja", *options])
+        subprocess.check_call(["cmake", "--build", folder, "--parallel", jobs])
+        subprocess.check_call(["cmake", "--install", folder, "--prefix", prefix, "--strip"])
+
+    def copy_extensions_to_source(self) -> None:
+        """For an editable install."""
+        super().copy_extensions_to_source()
+        shutil.copy(Path(self.build_lib, "sdpa_ext/_torch_version.txt"), SOURCE / "python/sdpa_ext")
+
+
+if __name__ == "__main__":
+    installed = find_torch()
+    pinned = "torch=={}.{}.*".format(*installed.release) if installed else TORCH_REQUIREMENT
+    setup(
+        setup_requires=build_requirements(installed),
+        install_requires=[pinned, "numpy"],  # torch warns on import without numpy.
+        ext_modules=[Extension("sdpa_ext._C", sources=[])],
+        cmdclass={"build_ext": CMakeBuild},
+    )
