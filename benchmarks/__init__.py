@@ -1,0 +1,1 @@
+"""Speed and memory of sdpa_ext beside its peers. Run `python -m benchmarks --help`."""

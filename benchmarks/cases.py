@@ -1,0 +1,149 @@
+"""The attention calls that are measured, by group."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+FP16, FP32 = torch.float16, torch.float32
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: tuple[int, int, int, int]  # Batch, heads, queries, head dim.
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = False
+    mask: str | None = None  # One of the kinds in inputs.py.
+    dropout: float = 0.0
+    # Where they differ from the query's.
+    keys: int | None = None
+    kv_heads: int | None = None
+    value_dim: int | None = None
+    backward: bool = True
+    # sdpa_ext is given the mask as `window_size` or as a ragged batch; stock still gets a tensor.
+    mask_as_option: bool = False
+    # Time how long the host takes to enqueue a call, not how long the device takes to run it.
+    host_time: bool = False
+    on_cpu: bool = False
+
+    @property
+    def key_length(self) -> int:
+        return self.keys or self.shape[2]
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.shape[1]
+
+    @property
+    def learned(self) -> bool:
+        return self.mask in ("learned", "learned_full")
+
+    def describe(self) -> str:
+        details = {
+            str(self.dtype).removeprefix("torch."): True,
+            "causal": self.causal,
+            str(self.mask): self.mask,
+            f"dropout {self.dropout}": self.dropout,
+            f"{self.keys} keys": self.keys,
+            f"{self.kv_heads} KV heads": self.kv_heads,
+            f"value dim {self.value_dim}": self.value_dim,
+        }
+        return ", ".join([str(self.shape), *(text for text, shown in details.items() if shown)])
+
+    def tiny(self) -> "Case":
+        """The same kind of call, small enough to try the benchmark itself on any machine."""
+        batch, _, queries, head_dim = self.shape
+        return replace(
+            self,
+            shape=(min(batch, 2), 4, min(queries, 100), head_dim),
+            keys=self.keys and min(self.keys, 120),
+            kv_heads=self.kv_heads and 2,
+        )
+
+
+def _plain(name: str, length: int, head_dim: int) -> list[Case]:
+    """About 16,384 tokens of a model 2,048 wide, without and with causality."""
+    shape = (max(round(16384 / length), 1), 2048 // head_dim, length, head_dim)
+    return [Case(name, shape), Case(f"{name}-causal", shape, causal=True)]
+
+
+SWEEP_LENGTHS = (128, 200, 333, 577, 1000, 1500, 3000, 5000, 10000, 32768)
+
+GROUPS: dict[str, list[Case]] = {
+    # First, because the profiler that records kernel names slows every later launch.
+    "host": [
+        Case("host-inference", (1, 8, 128, 64), backward=False, host_time=True),
+        Case("host-training", (1, 8, 128, 64), host_time=True),
+    ],
+    "dense": [
+        case
+        for head_dim in (64, 128, 256)
+        for length in (1024, 8192)
+        for case in _plain(f"d{head_dim}-{length // 1024}k", length, head_dim)
+    ],
+    "models": [
+        Case("llama-gqa", (2, 32, 4096, 128), causal=True, kv_heads=8),
+        Case("gpt2-dropout", (16, 12, 1024, 64), FP16, causal=True, dropout=0.1),
+        Case("vit", (128, 12, 197, 64)),
+        Case("dit-d72", (16, 16, 1024, 72)),
+        Case("unet-d40", (4, 8, 4096, 40), FP16),
+        Case("cross-77", (8, 10, 4096, 64), FP16, keys=77),
+        Case("mla-192-128", (1, 32, 4096, 192), causal=True, value_dim=128),
+    ],
+    "bias": [
+        Case("t5", (16, 16, 1024, 64), mask="learned"),
+        Case("triangle", (384, 4, 384, 32), mask="learned"),
+        Case("swin", (2048, 4, 49, 32), FP16, mask="learned"),
+        Case("fixed-4k", (4, 16, 4096, 128), mask="fixed"),
+        Case("per-sample", (4, 16, 2048, 64), mask="learned_full"),
+    ],
+    "mask": [
+        Case("bert-padding", (32, 16, 512, 64), mask="key_padding"),
+        Case("llama-left-pad", (4, 32, 2048, 128), kv_heads=8, mask="padded_causal"),
+        Case("additive-min", (4, 16, 2048, 128), mask="padded_causal_min"),
+        Case("documents", (1, 32, 8192, 128), mask="documents"),
+        Case("window", (1, 32, 8192, 128), mask="window"),
+    ],
+    "fp32": [
+        Case("f32-d64", (8, 16, 1024, 64), FP32),
+        Case("f32-d128-causal", (2, 16, 4096, 128), FP32, causal=True),
+        Case("f32-triangle", (256, 4, 256, 32), FP32, mask="learned"),
+    ],
+    "decode": [
+        Case("batch-8k", (16, 32, 1, 128), keys=8192, kv_heads=8, backward=False),
+        Case("single-64k", (1, 32, 1, 128), keys=65536, kv_heads=8, backward=False),
+        Case(
+            "padded-4k", (32, 32, 1, 128), keys=4096, kv_heads=8, backward=False, mask="key_padding"
+        ),
+    ],
+    "options": [
+        Case("window-option", (1, 32, 8192, 128), mask="window", mask_as_option=True),
+        Case("documents-ragged", (1, 32, 8192, 128), mask="documents", mask_as_option=True),
+    ],
+    "wide": [Case("d512", (2, 1, 4096, 512))],
+    "random-mask": [
+        Case("random-d64", (8, 16, 1024, 64), mask="random"),
+        Case("random-d128", (4, 16, 2048, 128), mask="random"),
+    ],
+    "sweep": [
+        case
+        for head_dim in (64, 128)
+        for length in SWEEP_LENGTHS
+        for case in _plain(f"sweep-d{head_dim}-{length}", length, head_dim)
+    ],
+    "small": [
+        Case("small-bert", (1, 12, 128, 64)),
+        Case("small-512", (1, 8, 512, 64)),
+        Case("small-gpt2", (1, 12, 1024, 64), causal=True),
+        Case("small-prompt", (1, 32, 300, 128), causal=True, kv_heads=8),
+        Case("small-2k-causal", (1, 8, 2048, 128), causal=True),
+        Case("small-4k", (1, 2, 4096, 128)),
+        Case("small-latents", (1, 8, 128, 64), keys=8192),
+    ],
+    "cpu": [
+        Case("cpu-plain", (2, 8, 1024, 64), FP32, on_cpu=True),
+        Case("cpu-learned", (4, 8, 2048, 64), FP32, mask="learned", on_cpu=True),
+    ],
+}
+
+CASES = {case.name: case for cases in GROUPS.values() for case in cases}

@@ -1,0 +1,133 @@
+"""The implementations that are compared, and how each is called."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import sdpa_ext
+from benchmarks.cases import Case
+from benchmarks.inputs import BIASES, Inputs, document_ends, window_width
+from benchmarks.results import FLEX, OURS
+
+STOCK_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+# "default" is PyTorch's own choice. "stock" and "likely" stand for several, in `expand`.
+NAMES = (OURS, "stock", "likely", *STOCK_BACKENDS, "default", FLEX)
+
+
+def expand(names: list[str], case: Case, device: torch.device) -> list[str]:
+    """Replaces "stock" by every fused backend, and "likely" by those that win on an H100."""
+    stock = ["cudnn", "flash", "efficient"]
+    if device.type == "cpu":
+        likely = stock = ["flash", "math"] if case.learned else ["flash"]
+    elif case.learned or case.dtype == torch.float32 or case.shape[3] > 256:
+        likely = ["efficient"]
+    else:
+        likely = ["cudnn", "flash"] if case.dropout or case.host_time else ["cudnn"]
+    chosen = {*names, *(stock if "stock" in names else ()), *(likely if "likely" in names else ())}
+    return [name for name in NAMES if name in chosen - {"stock", "likely"}]
+
+
+@contextmanager
+def _enabled(backend: str) -> Iterator[None]:
+    sdpa_ext.enable(backend=backend, strict=True)
+    try:
+        yield
+    finally:
+        sdpa_ext.disable()
+
+
+def scope(name: str, backend: str = "auto") -> AbstractContextManager[object]:
+    """Sends F.scaled_dot_product_attention to a contender. `backend` is sdpa_ext's."""
+    if name == OURS:
+        return _enabled(backend)
+    return sdpa_kernel(STOCK_BACKENDS[name]) if name in STOCK_BACKENDS else nullcontext()
+
+
+def forward(name: str, case: Case, inputs: Inputs, backend: str = "auto") -> Callable[[], Tensor]:
+    """A contender's forward on these inputs, to be called within its scope."""
+    if name == FLEX:
+        return _flex(case, inputs)
+    if name == OURS and case.mask_as_option:
+        return (_windowed if case.mask == "window" else _ragged)(case, inputs, backend)
+    grouped = case.kv_heads is not None
+    return lambda: F.scaled_dot_product_attention(
+        inputs.query,
+        inputs.key,
+        inputs.value,
+        inputs.mask,
+        case.dropout,
+        case.causal,
+        enable_gqa=grouped,
+    )
+
+
+def _windowed(case: Case, inputs: Inputs, backend: str) -> Callable[[], Tensor]:
+    window = (window_width(case.key_length) - 1, 0)
+    return lambda: sdpa_ext.attention(
+        inputs.query, inputs.key, inputs.value, window_size=window, backend=backend
+    )
+
+
+def _ragged(case: Case, inputs: Inputs, backend: str) -> Callable[[], Tensor]:
+    bounds = [0, *document_ends(case.key_length)]
+    longest = max(end - begin for begin, end in pairwise(bounds))
+    offsets = torch.tensor(bounds, dtype=torch.int32, device=inputs.query.device)
+
+    def call() -> Tensor:
+        query, key, value = (
+            tensor.squeeze(0).transpose(0, 1) for tensor in (inputs.query, inputs.key, inputs.value)
+        )
+        out = sdpa_ext.varlen_attention(
+            query, key, value, offsets, offsets, longest, longest, is_causal=True, backend=backend
+        )
+        return out.transpose(0, 1).unsqueeze(0)
+
+    return call
+
+
+def _flex(case: Case, inputs: Inputs) -> Callable[[], Tensor]:
+    """FlexAttention compiled for this shape, with its block mask built beforehand."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    if case.dropout:
+        raise NotImplementedError("FlexAttention has no dropout")
+    torch.compiler.reset()  # Or the recompilation limit would send later cases to eager mode.
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    rule = (lambda b, h, q, k: k <= q) if case.causal else inputs.rule
+    block_mask = None
+    if rule is not None:
+        batch = 1 if inputs.mask is None else inputs.mask.shape[0]
+        block_mask = create_block_mask(
+            rule, batch, None, case.shape[2], case.key_length, device=inputs.query.device
+        )
+
+    def add_bias(bias: Tensor) -> Callable[..., Tensor]:
+        if bias.shape[0] > 1:
+            return lambda score, b, h, q, k: score + bias[b, h, q, k]
+        shared = bias.squeeze(0)
+        return lambda score, b, h, q, k: score + shared[h, q, k]
+
+    def call() -> Tensor:
+        bias = inputs.mask if case.mask in BIASES else None
+        out = compiled(
+            inputs.query,
+            inputs.key,
+            inputs.value,
+            score_mod=None if bias is None else add_bias(bias),
+            block_mask=block_mask,
+            enable_gqa=case.kv_heads is not None,
+        )
+        assert isinstance(out, Tensor)
+        return out
+
+    return call

@@ -1,0 +1,113 @@
+"""A case's tensors.
+
+A mask is described once, as a rule in FlexAttention's form. Stock PyTorch and sdpa_ext get the
+tensor that the rule fills.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks.cases import Case
+
+# Whether a key is visible, from the indices of batch entry, head, query and key.
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+BIASES = ("learned", "learned_full", "fixed")
+DOCUMENT_END_PERCENTAGES = (5, 20, 27, 50, 62, 70, 93, 100)
+
+
+@dataclass
+class Inputs:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    rule: Rule | None
+    grad_out: Tensor | None
+
+    def leaves(self) -> dict[str, Tensor]:
+        tensors = {"query": self.query, "key": self.key, "value": self.value, "mask": self.mask}
+        return {name: x for name, x in tensors.items() if x is not None and x.requires_grad}
+
+    def run(self, forward: Callable[[], Tensor]) -> dict[str, Tensor]:
+        """The output and, where the case has a backward, each leaf's gradient."""
+        out = forward()
+        results = {"out": out.detach()}
+        if leaves := self.leaves():
+            gradients = torch.autograd.grad(out, list(leaves.values()), self.grad_out)
+            results.update(zip(leaves, gradients, strict=True))
+        return results
+
+
+def document_ends(length: int) -> list[int]:
+    return [length * percentage // 100 for percentage in DOCUMENT_END_PERCENTAGES]
+
+
+def window_width(length: int) -> int:
+    return length // 8
+
+
+def mask_rule(kind: str, batch: int, queries: int, keys: int, device: torch.device) -> Rule:
+    lengths = torch.linspace(keys / 4, keys, batch, device=device).long()
+    match kind:
+        case "key_padding":
+            return lambda b, h, q, k: k < lengths[b]
+        case "padded_causal":  # Padded on the left; a padding row sees itself.
+            starts = keys - lengths
+            return lambda b, h, q, k: ((k <= q) & (k >= starts[b])) | (k == q)
+        case "padded_causal_min":  # Padded on the right.
+            return lambda b, h, q, k: (k <= q) & (k < lengths[b])
+        case "documents":
+            ends = torch.tensor(document_ends(keys), device=device)
+            document = torch.bucketize(torch.arange(keys, device=device), ends, right=True)
+            return lambda b, h, q, k: (k <= q) & (document[q] == document[k])
+        case "window":
+            width = window_width(keys)
+            return lambda b, h, q, k: (k <= q) & (q - k < width)
+        case "random":
+            visible = torch.rand(batch, queries, keys, device=device) < 0.5
+            return lambda b, h, q, k: visible[b, q, k]
+    raise ValueError(f"unknown kind of mask: {kind!r}")
+
+
+def fill_mask(rule: Rule, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+    """A 4-D bool mask, of size 1 along each index that the rule ignores."""
+    b, h, q, k = (torch.arange(size, device=device) for size in (batch, 1, queries, keys))
+    return rule(b.view(-1, 1, 1, 1), h, q.view(1, 1, -1, 1), k.view(1, 1, 1, -1))
+
+
+def make_inputs(case: Case, device: torch.device) -> Inputs:
+    """Standard normal inputs, stored as (batch, length, heads, dim) except when decoding."""
+    torch.manual_seed(0)
+    batch, heads, queries, head_dim = case.shape
+    keys, value_dim = case.key_length, case.value_dim or head_dim
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(size, dtype=case.dtype, device=device)
+
+    def rows(heads: int, length: int, dim: int) -> Tensor:
+        if queries == 1:
+            return normal(batch, heads, length, dim)
+        return normal(batch, length, heads, dim).transpose(1, 2)
+
+    mask, rule = None, None
+    if case.mask in BIASES:
+        mask = normal(batch if case.mask == "learned_full" else 1, heads, queries, keys)
+        mask.requires_grad_(case.learned)
+    elif case.mask is not None:
+        rule = mask_rule(case.mask, batch, queries, keys, device)
+        mask = fill_mask(rule, batch, queries, keys, device)
+        if case.mask == "padded_causal_min":
+            additive = torch.zeros_like(mask, dtype=case.dtype)
+            mask = additive.masked_fill(~mask, torch.finfo(case.dtype).min)
+    return Inputs(
+        query=rows(heads, queries, head_dim).requires_grad_(case.backward),
+        key=rows(case.key_heads, keys, head_dim).requires_grad_(case.backward),
+        value=rows(case.key_heads, keys, value_dim).requires_grad_(case.backward),
+        mask=mask,
+        rule=rule,
+        grad_out=rows(heads, queries, value_dim) if case.backward else None,
+    )

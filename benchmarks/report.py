@@ -1,0 +1,106 @@
+"""Prints saved results as Markdown tables: python -m benchmarks.report results.json"""
+
+import argparse
+import re
+from pathlib import Path
+
+from benchmarks.results import (
+    FLEX,
+    OURS,
+    PHASES,
+    STOCK,
+    Measurement,
+    Result,
+    Run,
+    geometric_mean,
+    ratio,
+)
+
+
+def _pair(values: list[float | None], style: str) -> str:
+    """Forward and step, or whichever there is."""
+    return " / ".join(style.format(value) for value in values if value is not None) or "-"
+
+
+def _times(measurement: Measurement | None) -> str:
+    if measurement is None:
+        return "-"
+    times = _pair([measurement.milliseconds.get(phase) for phase in PHASES], "{:#.4g}")
+    if measurement.failure is None:
+        return times
+    return f"{times} WRONG" if measurement.milliseconds else "-"
+
+
+def _speedups(results: list[Result], over: str) -> str:
+    means = [geometric_mean(r.speedup(OURS, over, phase) for r in results) for phase in PHASES]
+    return _pair(means, "{:.2f}x")
+
+
+def _error(result: Result) -> str:
+    errors = result.contenders.get(OURS, Measurement()).errors
+    return _pair([max(errors.values(), default=None)], "{:.1e}")
+
+
+def short_kernel_name(name: str) -> str:
+    """Without namespaces, template arguments and parameters."""
+    bare = re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)", ""))[0]
+    return bare.split("::")[-1].strip()[:60]
+
+
+def progress(result: Result) -> str:
+    """One case in a line, and under it any kernels of ours that were recorded."""
+    times = [f"{name} {_times(x)}" for name, x in result.contenders.items() if x.milliseconds]
+    verdict = f"FAILED ({result.failure})" if result.failure else _speedups([result], STOCK)
+    line = f"{result.case}: {verdict}; ms: {', '.join(times) or '-'} ({result.seconds:.1f} s)"
+    if kernels := result.contenders.get(OURS, Measurement()).kernel_microseconds:
+        parts = (f"{short_kernel_name(name)} {time:.0f}" for name, time in kernels.items())
+        line += f"\n    us: {', '.join(parts)}"
+    return line
+
+
+def markdown_table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def group_table(results: list[Result]) -> str:
+    timed = [name for r in results for name, x in r.contenders.items() if x.milliseconds]
+    names = list(dict.fromkeys(timed))
+    baselines = [STOCK, FLEX] if FLEX in names else [STOCK]
+    header = ["case", *(f"{name} ms" for name in names), *(f"over {name}" for name in baselines)]
+    rows = [[*header, "MiB ours / stock", "error"]]
+    for result in results:
+        rows.append(
+            [
+                result.case,
+                *(_times(result.contenders.get(name)) for name in names),
+                *(_speedups([result], name) for name in baselines),
+                " / ".join(_pair([result.peak(name)], "{:.0f}") for name in (OURS, STOCK)),
+                _error(result),
+            ]
+        )
+    # Under each peer's times stands our speed as a multiple of that peer's.
+    memory = geometric_mean(ratio(r.peak(OURS), r.peak(STOCK)) for r in results)
+    over_each = ["" if name == OURS else _speedups(results, name) for name in names]
+    over_baselines = [_speedups(results, name) for name in baselines]
+    rows.append(["geometric mean", *over_each, *over_baselines, _pair([memory], "{:.2f}x"), ""])
+    return markdown_table(rows)
+
+
+def report(run: Run) -> str:
+    parts = [
+        "; ".join(f"{key}: {value}" for key, value in run.setup.items()),
+        "Pairs are forward / step, and stock is the fastest of PyTorch's backends. Ratios of speed "
+        "are ours over the peer's.",
+    ]
+    for group, results in run.groups().items():
+        parts += [f"## {group}", group_table(results)]
+    parts += [f"FAILED {r.case}: {r.failure}" for r in run.results if r.failure]
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="a later file's cases replace others")
+    print(report(Run.load(*parser.parse_args().files)))

@@ -1,0 +1,97 @@
+"""What a run measures, its JSON file, and the ratios drawn from it. Needs no torch."""
+
+import json
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+OURS, FLEX = "ours", "flex"
+STOCK = "stock"  # For each figure, the fastest of PyTorch's own backends.
+PHASES = ("forward", "step")
+
+
+@dataclass
+class Measurement:
+    """One contender on one case."""
+
+    milliseconds: dict[str, float] = field(default_factory=dict)  # By phase.
+    peak_mebibytes: float | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # By output or gradient.
+    kernel_microseconds: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None  # Why it has no times, or why they do not count.
+
+
+@dataclass
+class Result:
+    group: str
+    case: str
+    description: str
+    contenders: dict[str, Measurement] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    def resolve(self, name: str, phase: str) -> str | None:
+        """The contender that `name` stands for in a phase, if it has a time that counts."""
+        times = {
+            contender: measurement.milliseconds[phase]
+            for contender, measurement in self.contenders.items()
+            if phase in measurement.milliseconds and measurement.failure is None
+            if contender == name or (name == STOCK and contender not in (OURS, FLEX))
+        }
+        return min(times, key=times.__getitem__, default=None)
+
+    def time(self, name: str, phase: str) -> float | None:
+        contender = self.resolve(name, phase)
+        return None if contender is None else self.contenders[contender].milliseconds[phase]
+
+    def peak(self, name: str) -> float | None:
+        contender = self.resolve(name, "step") or self.resolve(name, "forward")
+        return None if contender is None else self.contenders[contender].peak_mebibytes
+
+    def speedup(self, name: str, over: str, phase: str) -> float | None:
+        return ratio(self.time(over, phase), self.time(name, phase))
+
+    @property
+    def failure(self) -> str | None:
+        return self.contenders[OURS].failure if OURS in self.contenders else None
+
+
+@dataclass
+class Run:
+    setup: dict[str, object]
+    results: list[Result] = field(default_factory=list)
+
+    def groups(self) -> dict[str, list[Result]]:
+        groups: dict[str, list[Result]] = {}
+        for result in self.results:
+            groups.setdefault(result.group, []).append(result)
+        return groups
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, so that a run that is killed leaves it whole."""
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, *paths: Path) -> "Run":
+        """Merges files. Where several have a case, the last one's stands."""
+        setup, results = {}, {}
+        for path in paths:
+            saved = json.loads(path.read_text())
+            setup = saved["setup"]
+            for entry in saved["results"]:
+                contenders = {name: Measurement(**x) for name, x in entry["contenders"].items()}
+                results[entry["case"]] = Result(**entry | {"contenders": contenders})
+        return cls(setup, list(results.values()))
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def geometric_mean(ratios: Iterable[float | None]) -> float | None:
+    """None unless every case has a ratio: a mean over some would flatter whoever failed."""
+    values = list(ratios)
+    known = [value for value in values if value is not None]
+    return statistics.geometric_mean(known) if known and len(known) == len(values) else None

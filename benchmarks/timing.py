@@ -1,0 +1,110 @@
+"""How calls are timed. A timer runs one round and returns its samples, in milliseconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from sdpa_ext._measure import milliseconds, synchronize
+
+Call = Callable[[], object]
+Scope = Callable[[], AbstractContextManager[object]]
+Timer = Callable[[], list[float]]
+Key = TypeVar("Key", bound=Hashable)
+
+ROUNDS = 3
+SAMPLES_PER_ROUND = 7
+PAUSE_SECONDS = 0.02  # Lets the clocks recover, so that no contender pays for another's heat.
+CALLS_PER_HOST_SAMPLE = 50  # Few enough that the launch queue never fills.
+
+
+def median_times(timers: Mapping[Key, Timer], rounds: int = ROUNDS) -> dict[Key, float]:
+    """Interleaves the timers' rounds, and returns each one's median."""
+    samples: dict[Key, list[float]] = {key: [] for key in timers}
+    for _ in range(rounds):
+        for key, timer in timers.items():
+            samples[key] += timer()
+            time.sleep(PAUSE_SECONDS)
+    return {key: statistics.median(values) for key, values in samples.items()}
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@cache
+def _larger_than_l2() -> torch.Tensor:
+    return torch.empty(256 << 18, dtype=torch.int32, device="cuda")
+
+
+def graph_timer(call: Call) -> Timer:
+    """Captures `call` now. The timer replays it between events, from a flushed L2 cache."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        call()
+        torch.cuda.synchronize()
+        # Not `torch.cuda.graph`, which empties the allocator's cache on every capture.
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    graph.replay()
+    torch.cuda.synchronize()
+
+    def run_round(_holds_the_inputs: Call = call) -> list[float]:
+        starts, ends = (
+            [torch.cuda.Event(enable_timing=True) for _ in range(SAMPLES_PER_ROUND)]
+            for _ in range(2)
+        )
+        for start, end in zip(starts, ends, strict=True):
+            _larger_than_l2().zero_()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in zip(starts, ends, strict=True)]
+
+    return run_round
+
+
+def wall_timer(call: Call, scope: Scope, device: torch.device, samples: int) -> Timer:
+    """Times eager calls until the device has finished."""
+
+    def run_round() -> list[float]:
+        with scope():
+            return [milliseconds(call, device) for _ in range(samples)]
+
+    return run_round
+
+
+def host_timer(call: Call, scope: Scope, device: torch.device) -> Timer:
+    """Times eager calls until they return, which is before the device has finished."""
+
+    def sample() -> float:
+        synchronize(device)
+        return milliseconds(call, torch.device("cpu"), CALLS_PER_HOST_SAMPLE)
+
+    def run_round() -> list[float]:
+        with scope():
+            return [sample() for _ in range(SAMPLES_PER_ROUND)]
+
+    return run_round
+
+
+def kernel_microseconds(call: Call) -> dict[str, float]:
+    """The GPU kernels that one call launches, and the time in each."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    kernels: dict[str, float] = {}
+    for event in profile.events() or ():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            kernels[event.name] = kernels.get(event.name, 0.0) + event.device_time_total
+    return kernels

@@ -1,0 +1,206 @@
+"""Training steps of whole models, in eager mode, with and without `sdpa_ext.enable()`.
+
+The models know nothing of sdpa_ext: they call F.scaled_dot_product_attention.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks import contenders, timing
+from benchmarks.inputs import fill_mask, mask_rule
+from benchmarks.results import OURS, Measurement
+from benchmarks.runner import Settings, fill_in_times
+from sdpa_ext._measure import peak_mebibytes, relative_error
+
+# Both sides round to bfloat16 in every layer, so they agree to a few parts in a hundred.
+AGREEMENT = 0.05
+VOCABULARY = 32000
+
+
+class Attention(nn.Module):
+    """Projects (batch, length, width) to heads, attends, and joins the heads again."""
+
+    def __init__(self, width: int, heads: int, kv_heads: int) -> None:
+        super().__init__()
+        self.head_counts = [heads, kv_heads, kv_heads]
+        self.head_dim = width // heads
+        self.project = nn.Linear(width, sum(self.head_counts) * self.head_dim, bias=False)
+
+    def forward(self, x: Tensor, mask: Tensor, angles: Tensor | None = None) -> Tensor:
+        packed = self.project(x).unflatten(-1, (-1, self.head_dim))
+        query, key, value = (part.transpose(1, 2) for part in packed.split(self.head_counts, 2))
+        if angles is not None:
+            query, key = rotate(query, angles), rotate(key, angles)
+        grouped = self.head_counts[0] != self.head_counts[1]
+        out = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
+        return out.transpose(1, 2).flatten(2)
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Layer(nn.Module):
+    """A pre-norm transformer layer with a gated feed-forward part, as in T5 1.1 and Llama."""
+
+    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int) -> None:
+        super().__init__()
+        self.attention_norm, self.feed_forward_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.attention = Attention(width, heads, kv_heads)
+        self.output = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 2 * hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor, mask: Tensor, angles: Tensor | None = None) -> Tensor:
+        x = x + self.output(self.attention(self.attention_norm(x), mask, angles))
+        gate, hidden = self.up(self.feed_forward_norm(x)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * hidden)
+
+
+class TriangleAttention(nn.Module):
+    """AlphaFold's attention around the starting node, then the ending node, of a pair matrix."""
+
+    def __init__(self, length: int, width: int = 128, heads: int = 4) -> None:
+        super().__init__()
+        self.pairs = nn.Parameter(torch.randn(length, length, width))
+        self.nodes = nn.ModuleList(
+            nn.ModuleDict(
+                {
+                    "norm": nn.LayerNorm(width),
+                    "bias": nn.Linear(width, heads, bias=False),
+                    "attention": Attention(width, heads, heads),
+                    "gate": nn.Linear(width, width),
+                    "output": nn.Linear(width, width),
+                }
+            )
+            for _ in range(2)
+        )
+
+    def forward(self) -> Tensor:
+        pairs: Tensor = self.pairs
+        for node in self.nodes:
+            assert isinstance(node, nn.ModuleDict)
+            x = node["norm"](pairs)
+            bias = node["bias"](x).permute(2, 0, 1).contiguous().unsqueeze(0)
+            update = node["attention"](x, bias) * node["gate"](x).sigmoid()
+            pairs = (pairs + node["output"](update)).transpose(0, 1)
+        return pairs.square().mean()
+
+
+class T5Encoder(nn.Module):
+    """T5-base's encoder: every layer adds one learned bias, bucketed by relative position."""
+
+    def __init__(self, length: int, layers: int = 12, width: int = 768, batch: int = 16) -> None:
+        super().__init__()
+        heads = width // 64
+        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.bucket_bias = nn.Parameter(torch.randn(heads, 32))
+        self.layers = nn.ModuleList(
+            Layer(width, heads, heads, width * 8 // 3) for _ in range(layers)
+        )
+        self.tokens = torch.randint(VOCABULARY, (batch, length))
+        # In each direction, eight buckets of one position and eight that widen up to 128.
+        offset = torch.arange(1 - length, length)
+        distance = offset.abs()
+        far = (8 + 8 * (distance.clamp(min=8) / 8).log() / math.log(16)).long().clamp(max=15)
+        self.bucket_of_offset = distance.where(distance < 8, far) + 16 * (offset > 0)
+
+    def forward(self) -> Tensor:
+        by_offset = self.bucket_bias[:, self.bucket_of_offset]
+        bias = by_offset.unfold(1, self.tokens.shape[1], 1).flip(1).contiguous().unsqueeze(0)
+        x = self.embedding(self.tokens)
+        for layer in self.layers:
+            x = layer(x, bias)
+        return x.square().mean()
+
+
+class PackedLlama(nn.Module):
+    """A Llama decoder with grouped queries, on eight documents packed into one sequence."""
+
+    def __init__(self, length: int, layers: int = 8, width: int = 2048) -> None:
+        super().__init__()
+        heads = width // 128
+        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.layers = nn.ModuleList(
+            Layer(width, heads, max(heads // 4, 1), width * 11 // 4) for _ in range(layers)
+        )
+        self.norm = nn.RMSNorm(width)
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.tokens = torch.randint(VOCABULARY, (1, length + 1))
+        sizes = (1, length, length, self.tokens.device)
+        self.mask = fill_mask(mask_rule("documents", *sizes), *sizes)
+        self.angles = torch.outer(torch.arange(length), 10000 ** -(torch.arange(64) / 64))
+
+    def forward(self) -> Tensor:
+        x = self.embedding(self.tokens[:, :-1])
+        for layer in self.layers:
+            x = layer(x, self.mask, self.angles)
+        return F.cross_entropy(self.head(self.norm(x))[0], self.tokens[0, 1:])
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    name: str
+    build: Callable[[], nn.Module]
+    build_tiny: Callable[[], nn.Module]
+    description: str
+
+    def describe(self) -> str:
+        return self.description
+
+    def tiny(self) -> "ModelCase":
+        return replace(self, build=self.build_tiny, description="tiny")
+
+
+MODELS = [
+    ModelCase(
+        "triangle-block",
+        partial(TriangleAttention, 384),
+        partial(TriangleAttention, 12),
+        "384 residues, 4 heads of 32, bfloat16",
+    ),
+    ModelCase(
+        "t5-encoder",
+        partial(T5Encoder, 1024),
+        partial(T5Encoder, 20, layers=1, width=64, batch=2),
+        "12 layers, 768 wide, 16 x 1,024 tokens, bfloat16",
+    ),
+    ModelCase(
+        "packed-llama",
+        partial(PackedLlama, 8192),
+        partial(PackedLlama, 20, layers=1, width=256),
+        "8 layers, 2,048 wide, 8,192 tokens in 8 documents, bfloat16",
+    ),
+]
+
+
+def measure_model(case: ModelCase, settings: Settings) -> dict[str, Measurement]:
+    """A step is forward and backward. The error is that of all gradients against stock's."""
+    torch.manual_seed(0)
+    with settings.device:
+        model = case.build().to(torch.bfloat16)
+
+    def step() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(model(), list(model.parameters()))
+
+    measurements, timers, gradients = {}, {}, {}
+    for name in ("default", OURS):
+        scope = partial(contenders.scope, name, settings.backend)
+        with scope():
+            gradients[name] = torch.cat([gradient.flatten() for gradient in step()])
+            measurements[name] = Measurement(peak_mebibytes=peak_mebibytes(step, settings.device))
+        timers[name, "step"] = timing.wall_timer(step, scope, settings.device, samples=3)
+    error = relative_error(gradients[OURS], gradients["default"])
+    measurements[OURS].errors = {"gradients": error}
+    if error > AGREEMENT:
+        measurements[OURS].failure = f"wrong: gradients differ from stock's by {error:.1e}"
+    fill_in_times(measurements, timers, settings.rounds)
+    return measurements
