@@ -1,0 +1,72 @@
+"""Checks the compiled flash kernels, with no GPU.
+
+Each must multiply with wgmma (HGMMA in its machine code), ptxas must neither have serialised its
+wgmma nor ignored its register split, and a plain variant must not spill.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+FLASH_KERNELS = ("flash_forward_kernel", "flash_backward_kernel")
+PLAIN_VARIANT = "5Plain"  # As it stands in a mangled name.
+PTXAS_COMPLAINT = re.compile(r".*\bC75(?:08|10)\b.*")
+PTXAS_SPILLS = re.compile(
+    r"Function properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill stores"
+)
+
+
+def is_flash(name: str) -> bool:
+    return any(kernel in name for kernel in FLASH_KERNELS)
+
+
+def uses_wgmma(disassembly: Iterable[str]) -> dict[str, bool]:
+    """By flash kernel."""
+    found: dict[str, bool] = {}
+    name = ""
+    for line in disassembly:
+        if "Function : " in line:
+            name = line.split()[-1]
+            if is_flash(name):
+                found[name] = False
+        elif "HGMMA" in line and name in found:
+            found[name] = True
+    return found
+
+
+def find_faults(wgmma: dict[str, bool], report: str) -> list[str]:
+    spills = {name: int(stores) for name, stores in PTXAS_SPILLS.findall(report)}
+    faults = PTXAS_COMPLAINT.findall(report)
+    for kernel in FLASH_KERNELS:
+        if not any(kernel in name and PLAIN_VARIANT in name for name in wgmma):
+            faults.append(f"no plain {kernel} was built")
+    for name, has_wgmma in wgmma.items():
+        if not has_wgmma:
+            faults.append(f"no HGMMA in {name}")
+        if name not in spills:
+            faults.append(f"no ptxas report for {name}")
+        elif spills[name] and PLAIN_VARIANT in name:
+            faults.append(f"{spills[name]} bytes spilled in {name}")
+    return faults
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="CMake's build folder")
+    build = parser.parse_args().build
+    # The flash folder's objects are the only ones that can hold these kernels.
+    objects = [path for path in build.rglob("*.cu.o") if "flash" in path.relative_to(build).parts]
+    wgmma: dict[str, bool] = {}
+    for path in objects:
+        disassembly = subprocess.check_output(["cuobjdump", "--dump-sass", path], text=True)
+        wgmma |= uses_wgmma(disassembly.splitlines())
+    faults = find_faults(wgmma, "".join(Path(f"{path}.ptxas").read_text() for path in objects))
+    print(*faults, f"{len(wgmma)} flash kernels checked, {len(faults)} faults", sep="\n")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

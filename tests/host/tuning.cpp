@@ -1,0 +1,92 @@
+#include "core/tuning.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "check.h"
+
+using namespace sdpa_ext;
+
+namespace {
+
+struct Row {
+  TuningKey key;
+  int keys;
+  std::string name;
+};
+
+Row row(std::string name, int head_dim, int value_dim, int traits = 0, int keys = 128) {
+  return {{DType::BFloat16, head_dim, value_dim, VariantName::Plain, static_cast<uint8_t>(traits)},
+          keys,
+          name};
+}
+
+Problem problem_of(int queries, int keys, int head_dim = 64, int value_dim = 64) {
+  Problem problem;
+  problem.dtype = DType::BFloat16;
+  problem.query_length = queries;
+  problem.key_length = keys;
+  problem.head_dim = head_dim;
+  problem.value_dim = value_dim;
+  return problem;
+}
+
+// The same in any order of the table, so that tables can be merged.
+std::string chosen(std::vector<Row> rows, const Problem& problem,
+                   VariantName variant = VariantName::Plain) {
+  const auto find = [&] {
+    const Row* found = find_row(rows, problem, variant);
+    return found == nullptr ? "none" : found->name;
+  };
+  const std::string name = find();
+  std::reverse(rows.begin(), rows.end());
+  CHECK(find() == name, name);
+  return name;
+}
+
+}  // namespace
+
+TEST(the_narrowest_row_that_fits_serves) {
+  const std::vector rows = {row("256", 256, 256), row("64", 64, 64), row("192/128", 192, 128),
+                            row("128", 128, 128)};
+  CHECK(chosen(rows, problem_of(4096, 4096, 40, 40)) == "64");
+  CHECK(chosen(rows, problem_of(4096, 4096, 64, 72)) == "128");
+  CHECK(chosen(rows, problem_of(4096, 4096, 192, 128)) == "192/128");
+  CHECK(chosen(rows, problem_of(4096, 4096, 128, 192)) == "256");
+  CHECK(chosen(rows, problem_of(4096, 4096, 264, 64)) == "none");
+}
+
+TEST(dtype_and_variant_must_match) {
+  const std::vector rows = {row("plain", 64, 64)};
+  Problem problem = problem_of(4096, 4096);
+  CHECK(chosen(rows, problem, VariantName::Bias) == "none");
+  problem.dtype = DType::Float16;
+  CHECK(chosen(rows, problem) == "none");
+}
+
+TEST(the_most_specific_row_serves) {
+  const std::vector rows = {row("any", 64, 64), row("short", 64, 64, kShort),
+                            row("causal", 64, 64, kCausal), row("few", 64, 64, kFewKeys, 80),
+                            row("tiny", 64, 64, kTiny)};
+  CHECK(chosen(rows, problem_of(8192, 8192)) == "any");
+  CHECK(chosen(rows, problem_of(512, 512)) == "short");
+  CHECK(chosen(rows, problem_of(8192, 80)) == "few");
+  CHECK(chosen(rows, problem_of(8192, 81)) == "any");
+  CHECK(chosen(rows, problem_of(49, 49)) == "tiny");
+  Problem causal = problem_of(512, 512);
+  causal.window.right = 0;
+  CHECK(chosen(rows, causal) == "causal");
+}
+
+TEST(a_row_needs_all_of_its_traits) {
+  const std::vector rows = {row("any", 64, 64), row("both", 64, 64, kShort | kCausal)};
+  Problem problem = problem_of(512, 512);
+  CHECK(chosen(rows, problem) == "any");
+  problem.window.right = 0;
+  CHECK(chosen(rows, problem) == "both");
+}
+
+TEST(width_outweighs_traits) {
+  const std::vector rows = {row("64", 64, 64), row("short 128", 128, 128, kShort)};
+  CHECK(chosen(rows, problem_of(512, 512)) == "64");
+}
