@@ -47,7 +47,8 @@ SDPA_HOST_DEVICE DropoutStream dropout_stream(uint64_t seed, uint64_t offset, in
 }
 
 SDPA_HOST_DEVICE DropoutStream dropout_stream(const Dropout& dropout, int batch, int head) {
-  return dropout_stream(dropout.random_state[0], dropout.random_state[1], batch, head);
+  return dropout_stream(dropout.random_state[0], dropout.random_state[1],
+                        dropout.first_batch + batch, head);
 }
 
 SDPA_HOST_DEVICE uint32_t dropout_threshold(float probability) {

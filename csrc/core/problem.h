@@ -75,6 +75,7 @@ struct Ragged {
 struct Dropout {
   float probability = 0.f;
   const int64_t* random_state = nullptr;  // Two words on the device: seed and offset.
+  int first_batch = 0;                    // Of this problem, in a call that runs as several.
 };
 
 // No size is 0: empty problems never reach a kernel.
@@ -126,7 +127,7 @@ struct alignas(8) RowStatistics {
   float log_sum;
 };
 
-// Written whole by a forward kernel and read by a backward kernel.
+// Written whole by a forward kernel and read by a backward kernel, which is given no `lse`.
 struct Outputs {
   RowTensor out;
   float* lse = nullptr;
