@@ -7,7 +7,7 @@
 namespace sdpa_ext::tile {
 
 // A weight is exp2(score * factor - offset) in one fused multiply-add, where offset is the rounded
-// shift * factor. From this magnitude on, that rounding would show in a result of type Element,
+// shift * log2(e). From this magnitude on, that rounding would show in a result of type Element,
 // and the shift is subtracted from the scores first.
 template <class Element>
 constexpr float kLargestOffset = sizeof(Element) == 4 ? 16.f : 256.f;
@@ -27,14 +27,17 @@ class OnlineSoftmax {
   static constexpr float kHeadroom = 8.f;
 
   // Scores arrive without their last factor `scale`, which must be positive.
-  SDPA_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
+  SDPA_DEVICE explicit OnlineSoftmax(float scale = 1.f) : scale_(scale) {}
+
+  // For the tiles that follow.
+  SDPA_DEVICE void set_scale(float scale) { scale_ = scale; }
 
   // Turns a tile's scores into weights, in place. If it returns true, which it does for the whole
   // warp, all that was accumulated from earlier tiles must be multiplied by `correction`.
   template <bool kFirstTile = false, int kColumns>
   SDPA_DEVICE bool advance(Fragment<kColumns>& scores, float (&correction)[2]) {
-    const float factor = scale_ * kLog2E;
-    float offset[2] = {shift_[0] * factor, shift_[1] * factor};
+    float factor = scale_ * kLog2E;
+    float offset[2] = {shift_[0] * kLog2E, shift_[1] * kLog2E};
     const bool moved = kFirstTile || !__all_sync(kWholeWarp, fits(scores, factor, offset));
     if (moved) move_shift(scores, factor, offset, correction);
     scores.for_each([&](float& x, int half, int) { x = ptx::exp2(x * factor - offset[half]); });
@@ -44,7 +47,7 @@ class OnlineSoftmax {
 
   // `sink` is one more score, with no value; -inf for none.
   SDPA_DEVICE RowResult finish(int half, float sink = -kInfinity) const {
-    float shift = __fmul_rn(shift_[half], scale_);
+    float shift = shift_[half];
     float sum = quad_sum(sum_[half]);
     float gain = 1.f;
     if (sink != -kInfinity) {
@@ -78,23 +81,24 @@ class OnlineSoftmax {
   }
 
   template <int kColumns>
-  SDPA_DEVICE void move_shift(Fragment<kColumns>& scores, float factor, float (&offset)[2],
+  SDPA_DEVICE void move_shift(Fragment<kColumns>& scores, float& factor, float (&offset)[2],
                               float (&correction)[2]) {
-    float largest[2] = {shift_[0], shift_[1]};
+    float largest[2] = {-kInfinity, -kInfinity};
     scores.for_each([&](float& x, int half, int) { largest[half] = fmaxf(largest[half], x); });
     float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      largest[half] = quad_max(largest[half]);
+      largest[half] = fmaxf(shift_[half], __fmul_rn(quad_max(largest[half]), scale_));
       shift[half] = largest[half] == -kInfinity ? 0.f : largest[half];
-      correction[half] = ptx::exp2((shift_[half] - shift[half]) * factor);
-      offset[half] = shift[half] * factor;
+      correction[half] = ptx::exp2((shift_[half] - shift[half]) * kLog2E);
+      offset[half] = shift[half] * kLog2E;
       sum_[half] *= correction[half];
       shift_[half] = largest[half];
     }
     const bool large = fmaxf(fabsf(offset[0]), fabsf(offset[1])) >= kLargestOffset<Element>;
     if (__any_sync(kWholeWarp, large)) {
-      scores.for_each([&](float& x, int half, int) { x -= shift[half]; });
+      scores.for_each([&](float& x, int half, int) { x = __fmul_rn(x, scale_) - shift[half]; });
+      factor = kLog2E;
       offset[0] = offset[1] = 0.f;
     }
   }
