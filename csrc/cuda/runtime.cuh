@@ -30,7 +30,7 @@ struct LaunchShape {
 
 // Lets a kernel use all of the device's shared memory, once for each device.
 template <auto kKernel>
-void allow_large_shared_memory(const Hardware& hardware) {
+void allow_large_shared_memory() {
   static std::atomic<uint64_t> allowed_devices{0};
   int device = 0;
   check(cudaGetDevice(&device), "finding the current device");
@@ -38,7 +38,10 @@ void allow_large_shared_memory(const Hardware& hardware) {
   if (allowed_devices.load() & bit) return;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kKernel), "loading a kernel");
-  const int dynamic_bytes = hardware.shared_memory - static_cast<int>(attributes.sharedSizeBytes);
+  int bytes = 0;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "reading the size of shared memory");
+  const int dynamic_bytes = bytes - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
         "reserving shared memory");
   allowed_devices |= bit;
@@ -46,7 +49,7 @@ void allow_large_shared_memory(const Hardware& hardware) {
 
 template <auto kKernel, class... Arguments>
 void launch(const LaunchShape& shape, const Context& context, const Arguments&... arguments) {
-  if (shape.shared_memory > 0) allow_large_shared_memory<kKernel>(context.hardware);
+  if (shape.shared_memory > 0) allow_large_shared_memory<kKernel>();
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
   config.blockDim = dim3(shape.threads);
