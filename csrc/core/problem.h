@@ -106,6 +106,10 @@ struct Problem {
   SDPA_HOST_DEVICE bool has_dropout() const { return dropout.probability > 0.f; }
   SDPA_HOST_DEVICE bool is_ragged() const { return ragged.query_offsets != nullptr; }
 
+  // The sizes of the tensors themselves, in which a ragged batch is one entry.
+  SDPA_HOST_DEVICE int stored_batch() const { return is_ragged() ? 1 : batch; }
+  SDPA_HOST_DEVICE int stored_keys() const { return is_ragged() ? ragged.total_keys : key_length; }
+
   // Per-query results are dense: (batch, heads, queries), or (heads, total queries) when ragged.
   // `row` includes the sequence's `query_begin`.
   SDPA_HOST_DEVICE int64_t row_index(int batch_index, int head, int row) const {

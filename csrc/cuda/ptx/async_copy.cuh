@@ -16,9 +16,11 @@ SDPA_DEVICE void copy_async(uint32_t destination, const void* source) {
 
 // Copies 16 aligned bytes if they exist, and otherwise writes zeros without reading `source`.
 SDPA_DEVICE void copy_async_or_zero(uint32_t destination, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
-               "l"(source), "r"(exists ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(destination),
+      "l"(source), "r"(static_cast<uint32_t>(exists))
+      : "memory");
 }
 
 // Closes a group of this thread's copies. An empty group counts too.

@@ -1,0 +1,55 @@
+// The key of the tuning table, and which of its rows serves a problem.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+
+#include "core/problem.h"
+
+namespace sdpa_ext {
+
+// Each serves all that the ones before it do.
+enum class VariantName : uint8_t { Plain, Bias, General };
+
+// Kinds of shape. A row names the traits it needs, and serves problems that have them all. Where
+// several rows do, a higher bit outweighs all the lower ones.
+enum ShapeTrait : uint8_t {
+  kShort = 1,    // A few tiles of queries, so that what the last one wastes counts.
+  kCausal = 2,   // A window's edge or a mask crosses the tiles.
+  kFewKeys = 4,  // The keys fit one tile of this row.
+  kTiny = 8,     // Queries and keys both fit one warpgroup's 64 rows.
+};
+
+struct TuningKey {
+  DType dtype;
+  int head_dim;  // A row serves smaller dims too.
+  int value_dim;
+  VariantName variant;
+  uint8_t traits;
+};
+
+inline uint8_t traits_of(const Problem& problem, int tile_keys) {
+  const bool tiny = problem.query_length <= 64 && problem.key_length <= 64;
+  return (problem.query_length <= 2048 ? kShort : 0) | (problem.window.bounded() ? kCausal : 0) |
+         (problem.key_length <= tile_keys ? kFewKeys : 0) | (tiny ? kTiny : 0);
+}
+
+// The narrowest row that serves the problem, and of those the most specific; null if there is
+// none. A row has a `key`, and the number of `keys` in its tile.
+template <class Rows>
+auto find_row(const Rows& rows, const Problem& problem, VariantName variant) {
+  const auto rank = [](const TuningKey& key) {
+    return std::make_tuple(key.head_dim + key.value_dim, -int{key.traits});
+  };
+  decltype(&*rows.begin()) best = nullptr;
+  for (const auto& row : rows) {
+    const TuningKey& key = row.key;
+    const bool serves = key.dtype == problem.dtype && key.variant == variant &&
+                        key.head_dim >= problem.head_dim && key.value_dim >= problem.value_dim &&
+                        (key.traits & ~traits_of(problem, row.keys)) == 0;
+    if (serves && (best == nullptr || rank(key) < rank(best->key))) best = &row;
+  }
+  return best;
+}
+
+}  // namespace sdpa_ext

@@ -1,0 +1,17 @@
+set(SDPA_EXT_CANDIDATES "" CACHE FILEPATH "A tuning table to build instead, for the tuning command")
+set(table "${CMAKE_CURRENT_SOURCE_DIR}/tuning.txt")
+if(SDPA_EXT_CANDIDATES)
+  set(table "${SDPA_EXT_CANDIDATES}")
+  set_source_files_properties(launch.cu PROPERTIES COMPILE_DEFINITIONS SDPA_EXT_TUNING)
+endif()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+  "${table}" generate.py tuning_table.py ../ptx/wgmma_instruction.cuh.in)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -B "${CMAKE_CURRENT_SOURCE_DIR}/generate.py" "${table}"
+          "${CMAKE_CURRENT_BINARY_DIR}/generated"
+  OUTPUT_VARIABLE generated_sources COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+sdpa_ext_add_kernels(flash_kernels SOURCES ${sources} ${generated_sources} ARCHITECTURES 90a)
+target_include_directories(flash_kernels PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")

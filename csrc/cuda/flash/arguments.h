@@ -1,0 +1,106 @@
+// What the host hands to the flash kernels, and how it describes a compiled one.
+#pragma once
+
+#include <cuda.h>
+
+#include <span>
+
+#include "core/mask_summary.h"
+#include "core/schedule.h"
+#include "core/tuning.h"
+#include "cuda/kernels.h"
+
+namespace sdpa_ext::flash {
+
+struct WorkQueue {
+  Schedule schedule;
+  // Counts the tickets taken after each block's first; starts at 0. Null when tiles are even, and
+  // blocks take them in strides.
+  uint32_t* taken;
+};
+
+struct MaskSource {
+  CUtensorMap map;  // Set when the mask is pipelined.
+  MaskSummary summary;
+  bool pipelined;
+};
+
+struct ForwardArguments {
+  CUtensorMap query, key, value;
+  MaskSource mask;
+  Problem problem;
+  Outputs outputs;
+  WorkQueue queue;
+};
+
+// The backward keeps its per-query data in blocks of one query tile each.
+struct QueryBlocks {
+  int queries;     // In a block.
+  int per_head;    // In a ragged batch, over all sequences.
+  int sum_chunks;  // Of 16 columns, in a block's sum of dQ.
+  float* terms;    // A RowTerms for each block.
+  float4* sums;    // dQ, laid out as transposed_sums.cuh says. Null when dQ is written directly.
+
+  SDPA_HOST_DEVICE int index(const Problem& problem, const Sequence& sequence, int batch, int head,
+                             int tile) const {
+    // A ragged sequence starts a new block, which wastes at most one for each sequence.
+    return problem.is_ragged() ? head * per_head + sequence.query_begin / queries + batch + tile
+                               : (batch * problem.heads + head) * per_head + tile;
+  }
+};
+
+// How the mask's gradient leaves the backward kernel.
+enum class MaskGradientRoute : uint8_t {
+  None,
+  Rows,      // Stored as 16-bit rows: the mask is not broadcast, and its rows are aligned.
+  Tiles,     // Added to transposed sums: the mask is broadcast over batch or heads alone.
+  Elements,  // Stored one by one. General variant only.
+  Scatter,   // Added one by one to floats laid out like the gradient. General variant only.
+};
+
+struct MaskGradient {
+  MaskGradientRoute route;
+  float* sums;
+  int64_t floats;
+  // Of the transposed sums, in blocks of one query tile.
+  int batch_stride;
+  int head_stride;
+  int sum_chunks;
+};
+
+// When key tiles are too few to fill the chip, several blocks share one. Each takes some of the
+// KV head's query heads and some of the query tiles, and adds its dK and dV to float sums.
+struct Splits {
+  int of_heads;
+  int of_queries;
+  RowTensor key_sums, value_sums;
+
+  SDPA_HOST_DEVICE int count() const { return of_heads * of_queries; }
+};
+
+struct BackwardArguments {
+  CUtensorMap query, key, value, grad_out;
+  MaskSource mask;
+  Problem problem;
+  Gradients gradients;
+  QueryBlocks blocks;
+  MaskGradient mask_gradient;
+  Splits splits;
+  WorkQueue queue;
+};
+
+// A row of the tuning table, compiled.
+template <class Arguments>
+struct CompiledKernel {
+  TuningKey key;
+  int queries;  // In a tile.
+  int keys;
+  int blocks_per_multiprocessor;
+  void (*launch)(const Arguments&, int blocks, const cuda::Context&);
+};
+
+// Defined by the code that the build generates from the tuning table.
+std::span<const CompiledKernel<ForwardArguments>> forward_kernels();
+std::span<const CompiledKernel<BackwardArguments>> backward_kernels();
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,350 @@
+// The flash backward kernel. Each consumer warpgroup owns 64 keys of the block's tile, keeps their
+// dK and dV in registers, and streams tiles of queries past them.
+//
+// Scores are computed transposed, keys down and queries across, so that P and dS feed dV and dK
+// from registers. dQ sums over all the block's keys, so dS goes through shared memory as well, and
+// is multiplied one step late. By then the other warpgroup's part has long been there: the two
+// never wait for each other, and one's exponentials overlap the other's products.
+#pragma once
+
+#include "cuda/flash/backward_producer.cuh"
+#include "cuda/flash/mask_gradient.cuh"
+#include "cuda/runtime.cuh"
+#include "cuda/tile/dropout.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_ext::flash {
+
+template <class Config>
+class BackwardConsumer {
+  using Element = typename Config::Element;
+  using Variant = typename Config::Variant;
+  static constexpr int kQueries = Config::kQueries;
+  static constexpr bool kGradValue = Config::kGradValue;
+  static constexpr bool kGradScores = Config::kGradScores;
+  using Scores = tile::Fragment<kQueries>;
+  using GradQuery = tile::Fragment<Config::kOwnQueries>[Config::kOwnPanels];
+  using Staging = SumStaging<Config::kOwnQueries>;
+
+ public:
+  SDPA_DEVICE BackwardConsumer(const BackwardArguments& arguments, BackwardShared<Config>& shared,
+                               int warp)
+      : arguments_(arguments), problem_(arguments.problem), shared_(shared), warp_(warp) {}
+
+  SDPA_DEVICE void run() {
+    for (;; ++works_) {
+      shared_.key_ring.wait_until_full(works_);
+      if (work().batch < 0) break;
+      const bool has_steps = work().has_steps;
+      if (has_steps) {
+        if constexpr (Config::kKeyInRegisters) key_ = shared_.key[works_].to_registers(16 * warp_);
+        step<true>();
+        while (!flags_.last()) step<false>();
+      } else {
+        grad_key_.fill(0.f);
+        grad_value_.fill(0.f);
+      }
+      // A single key buffer is freed first, so that its next load overlaps the stores. Otherwise
+      // the stores go first, while the other warpgroup finishes its dS.
+      const RowRange rows = own_rows();
+      if constexpr (Config::kKeyStages > 1) store_key_gradients(rows);
+      if constexpr (kGradScores) {
+        if (has_steps) last_grad_query();
+      }
+      shared_.key_ring.release(works_);
+      if constexpr (Config::kKeyStages == 1) store_key_gradients(rows);
+    }
+    if constexpr (Config::kStageSums) Staging::wait_until_free();
+  }
+
+ private:
+  template <bool kFirst>
+  SDPA_DEVICE void step() {
+    Scores weights, grad_scores, cap_derivative;
+    start_scores(weights);
+    if constexpr (kGradScores) start_grad_weights<kFirst>(grad_scores);
+    finish_product<kGradScores>(weights);
+    recover_weights(weights, cap_derivative);
+
+    tile::Operand<kQueries> grad_scores_operand;
+    if constexpr (kGradScores) {
+      finish_grad_weights(grad_scores);
+      differentiate_softmax(grad_scores, weights, cap_derivative);
+      grad_scores_operand = tile::to_operand<Element>(grad_scores);
+      share_grad_scores(grad_scores_operand);
+    } else {
+      if (has_dropout()) tile::drop_weights(weights, place(), dropout(), threshold());
+      shared_.grad_out_ring.wait_until_full(steps_);
+    }
+    auto weights_operand = tile::to_operand<Element>(weights);
+
+    GradQuery grad_query;
+    if constexpr (kGradScores && !kFirst) start_grad_query(grad_query);
+    if constexpr (kGradValue) {
+      start_product<Element, kQueries>(grad_value_, weights_operand,
+                                       shared_.grad_out[steps_].down(), !kFirst);
+    }
+    if constexpr (kGradScores) {
+      start_product<Element, kQueries>(grad_key_, grad_scores_operand, shared_.query[steps_].down(),
+                                       !kFirst);
+      if constexpr (!kFirst) finish_grad_query<1 + kGradValue>(grad_query);
+    }
+    if constexpr (kGradValue) {
+      finish_product<kGradScores>(grad_value_);
+      shared_.grad_out_ring.release(steps_);
+    }
+    if constexpr (kGradScores) finish_product<0>(grad_key_);
+    shared_.query_ring.release(steps_++);
+  }
+
+  SDPA_DEVICE void start_scores(Scores& scores) {
+    shared_.query_ring.wait_until_full(steps_);
+    flags_ = shared_.step[steps_].flags;
+    const auto query = shared_.query[steps_].across();
+    if constexpr (Config::kKeyInRegisters) {
+      start_product<Element, Config::kHeadDim>(scores, key_, query, false);
+    } else {
+      auto key = shared_.key[works_].across(warpgroup() * kWarpgroupRows);
+      start_product<Element, Config::kHeadDim>(scores, key, query, false);
+    }
+  }
+
+  template <bool kFirst>
+  SDPA_DEVICE void start_grad_weights(Scores& grad_weights) {
+    if constexpr (kFirst) shared_.value_ring.wait_until_full(values_);
+    shared_.grad_out_ring.wait_until_full(steps_);
+    auto value = shared_.value[0].across(warpgroup() * kWarpgroupRows);
+    start_product<Element, Config::kValueDim>(grad_weights, value,
+                                              shared_.grad_out[steps_].across(), false);
+  }
+
+  SDPA_DEVICE void finish_grad_weights(Scores& grad_weights) {
+    finish_product<0>(grad_weights);
+    if constexpr (!kGradValue) shared_.grad_out_ring.release(steps_);
+    if (flags_.last()) shared_.value_ring.release(values_++);
+  }
+
+  // Turns scores into the forward's weights, before dropout.
+  SDPA_DEVICE void recover_weights(Scores& scores, Scores& cap_derivative) {
+    float scale = problem_.scale;  // What the scores still lack.
+    if constexpr (Variant::kEverything) {
+      tile::scale_and_cap<Element>(scores, scale, problem_.softcap);
+      scale = 1.f;
+      if (kGradScores && problem_.softcap != 0.f) {
+        cap_derivative.for_each([&](float& x, int half, int slot) {
+          x = tile::cap_derivative(scores(half, slot), problem_.softcap);
+        });
+      }
+      add_unpipelined_terms<Element>(scores, place(), problem_, work().sequence, work().batch,
+                                     shared_.step[steps_].head,
+                                     flags_.reads_mask() && !arguments_.mask.pipelined);
+    }
+    if constexpr (Variant::kMaskAndDropout) {
+      if (flags_.reads_mask() && arguments_.mask.pipelined) {
+        shared_.mask_ring.wait_until_full(masks_);
+        add_mask_tile<true>(scores, scale, shared_.mask[masks_], 16 * warp_);
+        shared_.mask_ring.release(masks_++);
+        scale = 1.f;
+      }
+    }
+    if (flags_.on_edge(warpgroup())) tile::hide_invisible(scores, place(), work().sequence);
+
+    const RowTerms<kQueries>& terms = shared_.terms[steps_];
+    if (terms.any_shift[0]) {
+      scores.for_each([&](float& x, int, int slot) { x = __fmul_rn(x, scale) - terms.shift[slot]; });
+      scale = 1.f;
+    }
+    const float factor = scale * tile::kLog2E;
+    scores.for_each([&](float& x, int, int slot) { x = ptx::exp2(x * factor - terms.offset[slot]); });
+    ptx::pin(scores.values);
+  }
+
+  // Turns dP into dS = P * (dP - delta), and applies dropout to P.
+  SDPA_DEVICE void differentiate_softmax(Scores& grad, Scores& weights,
+                                         const Scores& cap_derivative) {
+    const auto& delta = shared_.terms[steps_].delta;
+    if (has_dropout()) {
+      const float gain = dropout_gain(problem_.dropout.probability);
+      tile::for_each_dropout<kQueries>(
+          place(), dropout(), threshold(), [&](bool kept, int half, int slot) {
+            float& weight = weights(half, slot);
+            grad(half, slot) = weight * ((kept ? grad(half, slot) : 0.f) * gain - delta[slot]);
+            weight = kept ? weight : 0.f;
+          });
+    } else {
+      grad.for_each([&](float& x, int half, int slot) { x = weights(half, slot) * (x - delta[slot]); });
+    }
+    if constexpr (Variant::kMaskAndDropout) {
+      emit_mask_gradient<Element, Variant>(arguments_, grad, place(), work(),
+                                           shared_.step[steps_].head);
+    }
+    if (Variant::kEverything && problem_.softcap != 0.f) {
+      grad.for_each([&](float& x, int half, int slot) { x *= cap_derivative(half, slot); });
+    }
+  }
+
+  SDPA_DEVICE void share_grad_scores(const tile::Operand<kQueries>& grad_scores) {
+    shared_.grad_score_ring.wait_until_empty(steps_);
+#pragma unroll
+    for (int query = 0; query < kQueries; query += 16) {
+      const uint32_t target = shared_.grad_scores[steps_].transposed_block(query, 16 * warp_);
+      ptx::store_matrices_transposed(target, grad_scores.pairs + query / 4);
+    }
+    ptx::fence_for_async_readers();
+    shared_.grad_score_ring.mark_full(steps_);
+  }
+
+  // Starts this warpgroup's part of the dQ of the step before.
+  SDPA_DEVICE void start_grad_query(GradQuery& grad_query) {
+    shared_.grad_score_ring.wait_until_full(steps_ - 1);
+    const auto grad_scores = shared_.grad_scores[steps_ - 1].across(first_own_query());
+#pragma unroll
+    for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
+      auto key = shared_.key[works_].down(first_own_panel() + panel);
+      start_product<Element, Config::kKeys>(grad_query[panel], key, grad_scores, false);
+    }
+  }
+
+  template <int kLater>
+  SDPA_DEVICE void finish_grad_query(GradQuery& grad_query) {
+    const BackwardStep step = shared_.step[steps_ - 1];
+    const QueryBlocks& blocks = arguments_.blocks;
+    if constexpr (Config::kStageSums) Staging::wait_until_free();
+#pragma unroll
+    for (auto& panel : grad_query) finish_product<kLater>(panel);
+    shared_.grad_score_ring.release(steps_ - 1);
+#pragma unroll
+    for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
+      const int chunk = 4 * (first_own_panel() + panel) + warp_ % 4;
+      if (chunk >= blocks.sum_chunks) continue;
+      if (blocks.sums == nullptr) {
+        const RowTensor& target = arguments_.gradients.query;
+        const int query = step.first_query + first_own_query();
+        store_transposed(target.row<Element>(work().batch, step.head, query) + 16 * chunk,
+                         target.row_stride, problem_.query_length - query,
+                         problem_.head_dim - 16 * chunk, grad_query[panel], problem_.scale);
+        continue;
+      }
+      float4* sums =
+          blocks.sums + sum_index(step.block, blocks.sum_chunks, chunk, kQueries, first_own_query());
+      if constexpr (Config::kStageSums) {
+        shared_.staging[warp_ * Config::kOwnPanels + panel].add(sums, grad_query[panel]);
+      } else {
+        add_from_registers(sums, grad_query[panel]);
+      }
+    }
+  }
+
+  SDPA_DEVICE void last_grad_query() {
+    GradQuery grad_query;
+    start_grad_query(grad_query);
+    finish_grad_query<0>(grad_query);
+  }
+
+  // The lane's first row of dK and dV, and how many exist from it on.
+  SDPA_DEVICE RowRange own_rows() const {
+    const int row = 16 * warp_ + tile::first_row_of_lane();
+    return {work().batch, work().kv_head, work().sequence.key_begin + work().first_key + row,
+            work().rows - row};
+  }
+
+  SDPA_DEVICE void store_key_gradients(const RowRange& rows) {
+    const Gradients& gradients = arguments_.gradients;
+    const Splits& splits = arguments_.splits;
+    if constexpr (kGradValue) {
+      const float gain = has_dropout() ? dropout_gain(problem_.dropout.probability) : 1.f;
+      store(grad_value_, gain, rows, problem_.value_dim, gradients.value, splits.value_sums);
+    }
+    if constexpr (kGradScores) {
+      store(grad_key_, problem_.scale, rows, problem_.head_dim, gradients.key, splits.key_sums);
+    }
+  }
+
+  template <int kColumns>
+  SDPA_DEVICE static void store(const tile::Fragment<kColumns>& gradient, float gain,
+                                const RowRange& rows, int columns, const RowTensor& target,
+                                const RowTensor& sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = rows.first + 8 * half;
+      const bool exists = 8 * half < rows.count;
+      if (sums.data == nullptr) {
+        tile::store_row(exists ? target.row<Element>(rows.batch, rows.head, row) : nullptr, columns,
+                        gradient, half, gain);
+      } else if (exists) {
+        add_row(sums.row<float>(rows.batch, rows.head, row), columns, gradient, half, gain);
+      }
+    }
+  }
+
+  SDPA_DEVICE const BackwardWork& work() const { return shared_.work[works_]; }
+  SDPA_DEVICE int warpgroup() const { return warp_ / 4; }
+  SDPA_DEVICE int first_own_panel() const {
+    return Config::kSharePanels ? warpgroup() * Config::kOwnPanels : 0;
+  }
+  SDPA_DEVICE int first_own_query() const {
+    return Config::kSharePanels ? 0 : warpgroup() * Config::kOwnQueries;
+  }
+  SDPA_DEVICE tile::Placement<true> place() const {
+    return {work().first_key + 16 * warp_, shared_.step[steps_].first_query};
+  }
+  SDPA_DEVICE bool has_dropout() const { return Variant::kMaskAndDropout && problem_.has_dropout(); }
+  SDPA_DEVICE uint32_t threshold() const { return dropout_threshold(problem_.dropout.probability); }
+  SDPA_DEVICE DropoutStream dropout() const { return shared_.dropout[steps_]; }
+
+  const BackwardArguments& arguments_;
+  const Problem& problem_;
+  BackwardShared<Config>& shared_;
+  const int warp_;
+
+  uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
+  uint32_t values_ = 0;
+  uint32_t steps_ = 0;
+  uint32_t masks_ = 0;
+  StepFlags flags_;
+
+  tile::Operand<Config::kHeadDim> key_;  // If kKeyInRegisters.
+  tile::Fragment<Config::kHeadDim> grad_key_;
+  tile::Fragment<Config::kValueDim> grad_value_;
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
+    flash_backward_kernel(const __grid_constant__ BackwardArguments arguments) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<BackwardShared<Config>*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    ptx::prefetch_map(arguments.key);
+    ptx::prefetch_map(arguments.query);
+    ptx::prefetch_map(arguments.value);
+    ptx::prefetch_map(arguments.grad_out);
+    shared.initialize();
+    ptx::fence_for_async_readers();
+  }
+  __syncthreads();
+  Config::Warps::dispatch([&] { BackwardProducer<Config>(arguments, shared).run(); },
+                          [&](int warp) { BackwardConsumer<Config>(arguments, shared, warp).run(); });
+}
+
+template <class Config>
+void launch_pass(const BackwardArguments& arguments, int blocks, const cuda::Context& context) {
+  constexpr int kBytes = sizeof(BackwardShared<Config>);
+  static_assert(fits_shared_memory(kBytes, Config::kBlocks));
+  cuda::launch<flash_backward_kernel<Config>>({dim3(blocks), Config::Warps::kThreads, kBytes},
+                                              context, arguments);
+}
+
+// The queue has a counter for each pass.
+template <class Element, class Variant, class Tuning>
+void launch_backward(const BackwardArguments& arguments, int blocks, const cuda::Context& context) {
+  if constexpr (Tuning::kPasses == 1) {
+    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::Whole>>(arguments, blocks, context);
+  } else {
+    BackwardArguments second = arguments;
+    if (second.queue.taken != nullptr) ++second.queue.taken;
+    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::ValueOnly>>(arguments, blocks, context);
+    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::QueryAndKey>>(second, blocks, context);
+  }
+}
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,278 @@
+// The flash forward kernel. Each consumer warpgroup owns 64 queries of the block's tile.
+//
+// A step starts two products, this tile's scores and the last tile's share of the output, and
+// runs the softmax while they and the other warpgroups' products keep the tensor cores busy. The
+// steps run on unbroken from one tile of queries into the next: the first scores of the new one
+// start together with the last output of the old.
+#pragma once
+
+#include "cuda/flash/forward_producer.cuh"
+#include "cuda/runtime.cuh"
+#include "cuda/tile/dropout.cuh"
+#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/store.cuh"
+
+namespace sdpa_ext::flash {
+
+// Lets warpgroups start their products in strict rotation, which keeps their softmaxes apart.
+// Warpgroup w waits on named barrier 1 + w, at which the one before it arrives.
+template <int kWarpgroups, bool kEnabled>
+struct Turns {
+  int warpgroup;
+
+  SDPA_DEVICE void open() const {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  SDPA_DEVICE void take() const {
+    if constexpr (kEnabled) ptx::sync_named(1 + warpgroup, 256);
+  }
+  SDPA_DEVICE void pass() const {
+    if constexpr (kEnabled) ptx::arrive_named(1 + (warpgroup + 1) % kWarpgroups, 256);
+  }
+  SDPA_DEVICE void close() const {
+    if (warpgroup == 0) take();
+  }
+};
+
+template <class Config>
+class ForwardConsumer {
+  using Element = typename Config::Element;
+  using Variant = typename Config::Variant;
+  using Scores = tile::Fragment<Config::kKeys>;
+  using Softmax = tile::OnlineSoftmax<Element>;
+
+ public:
+  SDPA_DEVICE ForwardConsumer(const ForwardArguments& arguments, ForwardShared<Config>& shared,
+                              int warp)
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        shared_(shared),
+        warp_(warp),
+        turns_{warp / 4} {}
+
+  SDPA_DEVICE void run() {
+    if (!receive_work()) return;
+    turns_.open();
+    opening_step();
+    while (true) {
+      while (!step_.flags.last()) inner_step();
+      ++works_;
+      if (!receive_work()) break;
+      crossing_step();
+    }
+    closing_step();
+    turns_.close();
+  }
+
+ private:
+  SDPA_DEVICE void inner_step() {
+    Scores scores;
+    start_scores(scores);
+    start_output();
+    turns_.pass();
+    finish_scores<1>(scores);
+    float correction[2];
+    const bool moved = weigh<false>(scores, correction);
+    finish_output();
+    if (moved) output_.scale_rows(correction);
+    keep_weights(scores, false);
+  }
+
+  // The first step of a tile of queries, and the end of the tile before.
+  SDPA_DEVICE void crossing_step() {
+    Scores scores;
+    start_scores(scores);
+    start_output();
+    turns_.pass();
+    float gain[2];
+    finish_softmax(gain);
+    finish_scores<1>(scores);
+    float correction[2];
+    weigh<true>(scores, correction);
+    finish_output();
+    keep_weights(scores, true);
+    store_output(gain);
+  }
+
+  // The two halves of a crossing step, for a block's first and last tile.
+  SDPA_DEVICE void opening_step() {
+    Scores scores;
+    start_scores(scores);
+    turns_.pass();
+    finish_scores<0>(scores);
+    float correction[2];
+    weigh<true>(scores, correction);
+    keep_weights(scores, true);
+  }
+
+  SDPA_DEVICE void closing_step() {
+    start_output();
+    float gain[2];
+    finish_softmax(gain);
+    finish_output();
+    store_output(gain);
+  }
+
+  SDPA_DEVICE bool receive_work() {
+    shared_.query_ring.wait_until_full(works_);
+    if (shared_.work[works_].batch < 0) return false;
+    if constexpr (Config::kQueryInRegisters) {
+      query_ = shared_.query[works_].to_registers(16 * warp_);
+      shared_.query_ring.release(works_);
+    }
+    return true;
+  }
+
+  SDPA_DEVICE void start_scores(Scores& scores) {
+    shared_.key_ring.wait_until_full(steps_);
+    step_ = shared_.step[steps_];
+    turns_.take();
+    const auto key = shared_.key[steps_].across();
+    if constexpr (Config::kQueryInRegisters) {
+      start_product<Element, Config::kHeadDim>(scores, query_, key, false);
+    } else {
+      auto query = shared_.query[works_].across(turns_.warpgroup * kWarpgroupRows);
+      start_product<Element, Config::kHeadDim>(scores, query, key, false);
+    }
+  }
+
+  template <int kLater>
+  SDPA_DEVICE void finish_scores(Scores& scores) {
+    finish_product<kLater>(scores);
+    shared_.key_ring.release(steps_);
+    if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);
+  }
+
+  SDPA_DEVICE void start_output() {
+    shared_.value_ring.wait_until_full(steps_ - 1);
+    start_product<Element, Config::kKeys>(output_, weights_, shared_.value[steps_ - 1].down(),
+                                          !weights_are_first_);
+  }
+
+  SDPA_DEVICE void finish_output() {
+    finish_product<0>(output_);
+    shared_.value_ring.release(steps_ - 1);
+  }
+
+  // Turns scores into weights. Returns whether the output must be corrected.
+  template <bool kFirst>
+  SDPA_DEVICE bool weigh(Scores& scores, float (&correction)[2]) {
+    const ForwardWork& work = shared_.work[works_];
+    const auto place = [&] {
+      return tile::Placement<false>{work.first_query + 16 * warp_, step_.first_key};
+    };
+    if constexpr (kFirst) softmax_ = Softmax();
+    float scale = problem_.scale;  // What the scores still lack.
+    if constexpr (Variant::kEverything) {
+      tile::scale_and_cap<Element>(scores, scale, problem_.softcap);
+      scale = 1.f;
+      add_unpipelined_terms<Element>(scores, place(), problem_, work.sequence, work.batch,
+                                     work.head,
+                                     step_.flags.reads_mask() && !arguments_.mask.pipelined);
+    }
+    if constexpr (Variant::kMaskAndDropout) {
+      if (step_.flags.reads_mask() && arguments_.mask.pipelined) {
+        shared_.mask_ring.wait_until_full(masks_);
+        add_mask_tile<false>(scores, scale, shared_.mask[masks_], 16 * warp_);
+        shared_.mask_ring.release(masks_++);
+        scale = 1.f;
+      }
+    }
+    if (step_.flags.on_edge(turns_.warpgroup)) tile::hide_invisible(scores, place(), work.sequence);
+    softmax_.set_scale(scale);
+    const bool moved = softmax_.template advance<kFirst>(scores, correction);
+    if (Variant::kMaskAndDropout && problem_.has_dropout()) {
+      tile::drop_weights(scores, place(), DropoutStream(work.dropout),
+                         dropout_threshold(problem_.dropout.probability));
+    }
+    ptx::pin(scores.values);
+    return moved;
+  }
+
+  SDPA_DEVICE void keep_weights(const Scores& weights, bool first) {
+    weights_ = tile::to_operand<Element>(weights);
+    weights_are_first_ = first;
+    ++steps_;
+  }
+
+  // The lane's row of the work that has just ended, in its sequence.
+  SDPA_DEVICE int finished_row(int half) const {
+    return shared_.work[works_ - 1].first_query + 16 * warp_ + tile::first_row_of_lane() + 8 * half;
+  }
+
+  SDPA_DEVICE void finish_softmax(float (&gain)[2]) {
+    const ForwardWork& work = shared_.work[works_ - 1];
+    const float sink = problem_.sinks != nullptr ? problem_.sinks[work.head] : -tile::kInfinity;
+    const tile::RowResult rows[2] = {softmax_.finish(0, sink), softmax_.finish(1, sink)};
+    const float kept = Variant::kMaskAndDropout ? dropout_gain(problem_.dropout.probability) : 1.f;
+    gain[0] = rows[0].gain * kept;
+    gain[1] = rows[1].gain * kept;
+    // The first two lanes of a quad write a row each.
+    const int half = tile::lane() % 4;
+    if (half < 2 && finished_row(half) < work.sequence.query_length) {
+      const tile::RowResult result = half == 0 ? rows[0] : rows[1];
+      const int64_t index = problem_.row_index(work.batch, work.head,
+                                               work.sequence.query_begin + finished_row(half));
+      arguments_.outputs.lse[index] = result.lse();
+      arguments_.outputs.statistics[index] = result.statistics;
+    }
+  }
+
+  SDPA_DEVICE void store_output(const float (&gain)[2]) {
+    const ForwardWork& work = shared_.work[works_ - 1];
+    const RowTensor& out = arguments_.outputs.out;
+    Element* first = out.row<Element>(work.batch, work.head,
+                                      work.sequence.query_begin + finished_row(0));
+    const int rows = work.sequence.query_length - finished_row(0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Element* row = 8 * half < rows ? first + 8 * half * out.row_stride : nullptr;
+      tile::store_row(row, problem_.value_dim, output_, half, gain[half]);
+    }
+  }
+
+  const ForwardArguments& arguments_;
+  const Problem& problem_;
+  ForwardShared<Config>& shared_;
+  const int warp_;
+  const Turns<Config::kWarpgroups, Config::kTakeTurns> turns_;
+
+  uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
+  uint32_t steps_ = 0;
+  uint32_t masks_ = 0;
+  ForwardStep step_;
+
+  tile::Operand<Config::kHeadDim> query_;  // If kQueryInRegisters.
+  tile::Operand<Config::kKeys> weights_;   // Of the step before.
+  bool weights_are_first_;
+  Softmax softmax_;
+  tile::Fragment<Config::kValueDim> output_;
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
+    flash_forward_kernel(const __grid_constant__ ForwardArguments arguments) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<ForwardShared<Config>*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    ptx::prefetch_map(arguments.query);
+    ptx::prefetch_map(arguments.key);
+    ptx::prefetch_map(arguments.value);
+    shared.initialize();
+    ptx::fence_for_async_readers();
+  }
+  __syncthreads();
+  Config::Warps::dispatch([&] { ForwardProducer<Config>(arguments, shared).run(); },
+                          [&](int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
+}
+
+template <class Element, class Variant, class Tuning>
+void launch_forward(const ForwardArguments& arguments, int blocks, const cuda::Context& context) {
+  using Config = ForwardConfig<Element, Variant, Tuning>;
+  constexpr int kBytes = sizeof(ForwardShared<Config>);
+  static_assert(fits_shared_memory(kBytes, Config::kBlocks));
+  cuda::launch<flash_forward_kernel<Config>>({dim3(blocks), Config::Warps::kThreads, kBytes},
+                                             context, arguments);
+}
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,69 @@
+// The forward kernel's compile-time configuration and its shared memory.
+#pragma once
+
+#include "core/dropout.h"
+#include "cuda/flash/variant.cuh"
+
+namespace sdpa_ext::flash {
+
+// `Tuning` is a row of the tuning table, which describes its members.
+template <class ElementType, class VariantType, class Tuning>
+struct ForwardConfig : Tuning {
+  using Element = ElementType;
+  using Variant = VariantType;
+  using MaskElement = std::conditional_t<Variant::kEverything, float, Element>;
+
+  static constexpr int kWarpgroups = Tuning::kQueries / kWarpgroupRows;
+  using Warps = Roles<kWarpgroups, !Variant::kMaskAndDropout>;
+
+  using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
+  using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
+  using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
+  using MaskTile = SharedTile<MaskElement, Tuning::kQueries, Tuning::kKeys>;
+};
+
+// A tile of queries. It has at least one step.
+struct ForwardWork {
+  int batch;  // Negative when the block has no more work.
+  int head;
+  int first_query;
+  Sequence sequence;
+  DropoutStream dropout;
+};
+
+// A tile of keys.
+struct alignas(8) ForwardStep {
+  int first_key;
+  StepFlags flags;
+};
+
+template <class Config>
+struct ForwardShared {
+  static constexpr bool kHasMask = Config::Variant::kMaskAndDropout;
+
+  Stages<typename Config::QueryTile, Config::kQueryStages> query;
+  Stages<typename Config::KeyTile, Config::kStages> key;
+  Stages<typename Config::ValueTile, Config::kStages> value;
+  [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
+
+  // Published with its query tile, and read until its output is stored. That is before the
+  // consumers release the query tile after next, so two more slots need no barriers.
+  Stages<ForwardWork, 4> work;
+  static_assert(Config::kQueryStages <= 2);
+  Stages<ForwardStep, Config::kStages> step;  // Published and released with its key tile.
+
+  Ring<Config::kQueryStages> query_ring;
+  Ring<Config::kStages> key_ring;
+  Ring<Config::kStages> value_ring;
+  Ring<Config::kMaskStages> mask_ring;
+
+  SDPA_DEVICE void initialize() {
+    constexpr int kReaders = Config::Warps::kConsumerWarps;
+    query_ring.initialize(1, kReaders);
+    key_ring.initialize(1, kReaders);
+    value_ring.initialize(1, kReaders);
+    if constexpr (kHasMask) mask_ring.initialize(1, kReaders);
+  }
+};
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,122 @@
+// The forward's producer warp. It takes tiles of work, decides which key tiles each one visits,
+// and loads everything. The consumers follow its steps and never see a schedule or a mask summary.
+#pragma once
+
+#include "cuda/flash/forward_layout.cuh"
+
+namespace sdpa_ext::flash {
+
+template <class Config>
+class ForwardProducer {
+  static constexpr int kQueries = Config::kQueries;
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr bool kHasMask = Config::Variant::kMaskAndDropout;
+  // Otherwise the query's buffer is busy until the work before has started its last step.
+  static constexpr bool kQueryIsFreeEarly = Config::kQueryStages > 1 || Config::kQueryInRegisters;
+
+ public:
+  SDPA_DEVICE ForwardProducer(const ForwardArguments& arguments, ForwardShared<Config>& shared)
+      : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
+
+  SDPA_DEVICE void run() {
+    const WorkQueue& queue = arguments_.queue;
+    for (uint32_t ticket = blockIdx.x; ticket < queue.schedule.size();
+         ticket = next_ticket(queue, ticket)) {
+      const auto [batch, head, tile] = queue.schedule.position(ticket);
+      const ForwardWork work{batch, head, tile * kQueries, sequence_of(problem_, batch)};
+      if (work.first_query < work.sequence.query_length) produce(work);
+    }
+    load_delayed_value();
+    shared_.query_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
+  }
+
+ private:
+  SDPA_DEVICE void produce(const ForwardWork& work) {
+    const Sequence& sequence = work.sequence;
+    const Interval queries{work.first_query, work.first_query + kQueries};
+    if constexpr (kQueryIsFreeEarly) {
+      load_query(work);
+    } else if (ptx::elect_one()) {
+      Config::QueryTile::prefetch(arguments_.query, query_rows(work));
+    }
+
+    TileWalk<kHasMask> walk(tiles_covering(sequence.keys_seen_by(queries), kKeys));
+    const auto coverage = [&](int tile) {
+      return coverage_of(arguments_.mask, problem_, sequence, work.batch, work.head, queries,
+                         {tile * kKeys, (tile + 1) * kKeys});
+    };
+    Visit visit = walk.next(coverage);
+    // Queries that see nothing visit a tile past the last key, which loads as zeros and is hidden.
+    if (!visit) visit = {ceil_div(sequence.key_length, kKeys), false};
+    for (bool first = true; visit; first = false) {
+      const Visit following = walk.next(coverage);
+      load_step(work, visit, !following);
+      if (!kQueryIsFreeEarly && first) load_query(work);
+      visit = following;
+    }
+  }
+
+  SDPA_DEVICE static RowRange query_rows(const ForwardWork& work) {
+    return {work.batch, work.head, work.sequence.query_begin + work.first_query,
+            work.sequence.query_length - work.first_query};
+  }
+
+  SDPA_DEVICE void load_query(const ForwardWork& work) {
+    shared_.query_ring.fill(works_, Config::QueryTile::kBytes, [&](int stage, ptx::Barrier& full) {
+      shared_.query[stage].load(arguments_.query, query_rows(work), full);
+      ForwardWork& published = shared_.work[works_];
+      published = work;
+      if (kHasMask && problem_.has_dropout()) {
+        published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
+      }
+    });
+    ++works_;
+  }
+
+  // A step multiplies by its own keys and by the values of the step before, so the loads go in
+  // that order too: none waits for a buffer that frees later than its own.
+  SDPA_DEVICE void load_step(const ForwardWork& work, Visit visit, bool last) {
+    const Sequence& sequence = work.sequence;
+    const Interval keys{visit.tile * kKeys, (visit.tile + 1) * kKeys};
+    const auto flags = StepFlags::of<Config::kWarpgroups>(visit, last, [&](int warpgroup) {
+      const int first_query = work.first_query + warpgroup * kWarpgroupRows;
+      return sequence.sees_all({first_query, first_query + kWarpgroupRows}, keys);
+    });
+    const RowRange rows{work.batch, work.head / problem_.group_size(),
+                        sequence.key_begin + keys.begin, sequence.key_length - keys.begin};
+    shared_.key_ring.fill(steps_, Config::KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
+      shared_.key[stage].load(arguments_.key, rows, full);
+      shared_.step[stage] = {keys.begin, flags};
+    });
+    if constexpr (kHasMask) {
+      if (visit.reads_mask && arguments_.mask.pipelined) {
+        shared_.mask_ring.fill(masks_++, Config::MaskTile::kBytes,
+                               [&](int stage, ptx::Barrier& full) {
+                                 shared_.mask[stage].load(arguments_.mask.map, query_rows(work),
+                                                          full, keys.begin);
+                               });
+      }
+    }
+    load_delayed_value();
+    delayed_value_ = rows;
+    ++steps_;
+  }
+
+  SDPA_DEVICE void load_delayed_value() {
+    if (steps_ == 0) return;
+    shared_.value_ring.fill(steps_ - 1, Config::ValueTile::kBytes,
+                            [&](int stage, ptx::Barrier& full) {
+                              shared_.value[stage].load(arguments_.value, delayed_value_, full);
+                            });
+  }
+
+  const ForwardArguments& arguments_;
+  const Problem& problem_;
+  ForwardShared<Config>& shared_;
+  uint32_t works_ = 0;
+  uint32_t steps_ = 0;
+  uint32_t masks_ = 0;
+  RowRange delayed_value_{};
+};
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,219 @@
+// Plans a flash call on the host: the kernel, its tensor maps, its schedule and its scratch memory.
+#include <climits>
+#include <cstdlib>
+
+#include "cuda/flash/backward_passes.h"
+#include "cuda/flash/mask_source.h"
+#include "cuda/flash/row_terms.cuh"
+#include "cuda/flash/tensor_map.h"
+#include "cuda/runtime.cuh"
+
+namespace sdpa_ext::flash {
+namespace {
+
+template <class Kernel>
+const Kernel& choose_kernel(std::span<const Kernel> kernels, const Problem& problem,
+                            VariantName variant, [[maybe_unused]] const char* override_name) {
+#ifdef SDPA_EXT_TUNING
+  // The tuning command names the candidate to run.
+  if (const char* index = std::getenv(override_name)) return kernels[std::atoi(index)];
+#endif
+  const Kernel* kernel = find_row(kernels, problem, variant);
+  if (kernel == nullptr) {
+    throw std::runtime_error("sdpa_ext: no row of the tuning table serves head dims " +
+                             std::to_string(problem.head_dim) + " and " +
+                             std::to_string(problem.value_dim));
+  }
+  return *kernel;
+}
+
+int checked_count(int64_t tiles) {
+  if (tiles > INT_MAX) {
+    throw std::runtime_error("sdpa_ext: the flash kernels take at most 2^31 tiles, but this call has " +
+                             std::to_string(tiles));
+  }
+  return static_cast<int>(tiles);
+}
+
+bool batch_shares_bias(const Problem& problem) {
+  return problem.has_mask() && problem.mask.batch_stride == 0 && problem.mask.head_stride != 0;
+}
+
+bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
+  return problem.window.bounded() || problem.is_ragged() || problem.key_lengths != nullptr ||
+         mask.summary.cells != nullptr;
+}
+
+// Returns the number of blocks to launch. The queue's `counters` are left to be zeroed.
+int plan_queue(WorkQueue& queue, const Workload& work, int blocks_per_multiprocessor, int counters,
+               cuda::Context& context) {
+  const int tickets = checked_count(int64_t{work.batch} * work.heads * work.tiles);
+  const int blocks = lesser(tickets, context.hardware.multiprocessors * blocks_per_multiprocessor);
+  queue.schedule = plan_schedule(work, context.hardware);
+  queue.taken = work.uneven && tickets > blocks ? context.allocate<uint32_t>(counters) : nullptr;
+  return blocks;
+}
+
+CUtensorMap query_map(const Problem& problem, const RowTensor& tensor, int columns, int rows) {
+  return make_tensor_map(tensor, problem.dtype, problem.batch, problem.heads, columns, rows);
+}
+
+CUtensorMap key_map(const Problem& problem, const RowTensor& tensor, int columns, int rows) {
+  return make_tensor_map(tensor, problem.dtype, problem.batch, problem.kv_heads, columns, rows);
+}
+
+float* allocate_zeros(int64_t floats, cuda::Context& context) {
+  float* data = context.allocate<float>(floats);
+  cuda::fill_with_zeros(data, floats * sizeof(float), context);
+  return data;
+}
+
+QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask, int tile_queries,
+                              int tile_keys, cuda::Context& context) {
+  QueryBlocks blocks{};
+  blocks.queries = tile_queries;
+  blocks.per_head = problem.is_ragged()
+                        ? problem.ragged.total_queries / tile_queries + problem.batch
+                        : ceil_div(problem.query_length, tile_queries);
+  blocks.sum_chunks = ceil_div(problem.head_dim, 16);
+  const int count = checked_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
+  blocks.terms = context.allocate<float>(int64_t{count} * floats_in_row_terms(tile_queries));
+  // When one tile holds all the keys and visits every query, there is nothing to sum.
+  const bool visits_all = !problem.is_ragged() && problem.key_lengths == nullptr &&
+                          mask.summary.cells == nullptr && problem.window.left < 0 &&
+                          !(problem.window.bounded() && problem.window.lower_right);
+  if (problem.key_length > tile_keys || !visits_all) {
+    blocks.sums = context.allocate<float4>(int64_t{count} * blocks.sum_chunks * tile_queries * 4);
+  }
+  return blocks;
+}
+
+MaskGradientRoute mask_gradient_route(const Problem& problem, const ScoreTensor& gradient) {
+  if (gradient.data == nullptr) return MaskGradientRoute::None;
+  if ((gradient.query_stride == 0 && problem.query_length > 1) || gradient.key_stride == 0) {
+    return MaskGradientRoute::Scatter;
+  }
+  if ((gradient.batch_stride == 0 && problem.batch > 1) ||
+      (gradient.head_stride == 0 && problem.heads > 1)) {
+    return MaskGradientRoute::Tiles;
+  }
+  const bool aligned = gradient.dtype == problem.dtype && problem.key_length % 8 == 0;
+  return aligned ? MaskGradientRoute::Rows : MaskGradientRoute::Elements;
+}
+
+MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradient,
+                                const MaskSource& mask, int tile_queries, cuda::Context& context) {
+  MaskGradient plan{mask_gradient_route(problem, gradient)};
+  if (plan.route == MaskGradientRoute::None) return plan;
+  const int batch = gradient.batch_stride != 0 ? problem.batch : 1;
+  const int heads = gradient.head_stride != 0 ? problem.heads : 1;
+  const int64_t elements = int64_t{batch} * heads *
+                           (gradient.query_stride != 0 ? problem.query_length : 1) *
+                           (gradient.key_stride != 0 ? problem.key_length : 1);
+  if (plan.route == MaskGradientRoute::Tiles) {
+    const int tiles = ceil_div(problem.query_length, tile_queries);
+    plan.head_stride = heads > 1 ? tiles : 0;
+    plan.batch_stride = batch > 1 ? heads * tiles : 0;
+    plan.sum_chunks = ceil_div(problem.key_length, 16);
+    plan.floats = int64_t{batch} * heads * tiles * plan.sum_chunks * tile_queries * 16;
+    plan.sums = allocate_zeros(plan.floats, context);
+  } else if (plan.route == MaskGradientRoute::Scatter) {
+    plan.floats = elements;
+    plan.sums = allocate_zeros(plan.floats, context);
+  } else if (tiles_are_uneven(problem, mask)) {
+    // The kernel writes only the tiles that it visits.
+    cuda::fill_with_zeros(gradient.data, elements * size_of(gradient.dtype), context);
+  }
+  return plan;
+}
+
+Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int resident_blocks,
+                   cuda::Context& context) {
+  const int group = problem.group_size();
+  const int query_tiles = ceil_div(problem.query_length, tile_queries);
+  const int shares = choose_shares(int64_t{problem.batch} * problem.kv_heads * key_tiles,
+                                   int64_t{group} * query_tiles, problem.window.bounded(),
+                                   resident_blocks);
+  Splits splits{};
+  splits.of_heads = lesser(shares, group);
+  splits.of_queries = lesser(shares / splits.of_heads, query_tiles);
+  if (splits.count() == 1) return splits;
+  const int64_t rows = int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys();
+  float* sums = allocate_zeros(rows * (problem.head_dim + problem.value_dim), context);
+  const auto dense = [&](float* data, int columns) {
+    const int64_t plane = int64_t{problem.stored_keys()} * columns;
+    return RowTensor{data, problem.is_ragged() ? 0 : problem.kv_heads * plane, plane, columns};
+  };
+  splits.key_sums = dense(sums, problem.head_dim);
+  splits.value_sums = dense(sums + rows * problem.head_dim, problem.value_dim);
+  return splits;
+}
+
+}  // namespace
+}  // namespace sdpa_ext::flash
+
+namespace sdpa_ext::cuda {
+
+using namespace flash;
+
+void flash_forward(const Problem& problem, const Outputs& outputs, Context& context) {
+  const VariantName variant = variant_for(problem);
+  const auto& kernel = choose_kernel(forward_kernels(), problem, variant, "SDPA_EXT_FORWARD_ROW");
+  ForwardArguments arguments{
+      .query = query_map(problem, problem.query, problem.head_dim, kernel.queries),
+      .key = key_map(problem, problem.key, problem.head_dim, kernel.keys),
+      .value = key_map(problem, problem.value, problem.value_dim, kernel.keys),
+      .mask = prepare_mask(problem, variant, kernel.queries, context),
+      .problem = problem,
+      .outputs = outputs};
+  const int64_t key_bytes = int64_t{problem.key_length} * (problem.head_dim + problem.value_dim) * 2;
+  const Workload work{.batch = problem.batch,
+                      .heads = problem.heads,
+                      .tiles = ceil_div(problem.query_length, kernel.queries),
+                      .plane_bytes = ceil_div<int64_t>(key_bytes, problem.group_size()),
+                      .uneven = tiles_are_uneven(problem, arguments.mask),
+                      .last_tile_first = true,
+                      .heads_outermost = batch_shares_bias(problem)};
+  const int blocks = plan_queue(arguments.queue, work, kernel.blocks_per_multiprocessor, 1, context);
+  if (arguments.queue.taken != nullptr) {
+    fill_with_zeros(arguments.queue.taken, sizeof(uint32_t), context);
+  }
+  kernel.launch(arguments, blocks, context);
+}
+
+void flash_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
+                    Context& context) {
+  const bool by_element = mask_gradient_route(problem, gradients.mask) >= MaskGradientRoute::Elements;
+  const VariantName variant = by_element ? VariantName::General : variant_for(problem);
+  const auto& kernel = choose_kernel(backward_kernels(), problem, variant, "SDPA_EXT_BACKWARD_ROW");
+  BackwardArguments arguments{
+      .query = query_map(problem, problem.query, problem.head_dim, kernel.queries),
+      .key = key_map(problem, problem.key, problem.head_dim, kernel.keys),
+      .value = key_map(problem, problem.value, problem.value_dim, kernel.keys),
+      .grad_out = query_map(problem, gradients.out, problem.value_dim, kernel.queries),
+      .mask = prepare_mask(problem, variant, kernel.queries, context),
+      .problem = problem,
+      .gradients = gradients};
+  const MaskSource& mask = arguments.mask;
+  const int key_tiles = ceil_div(problem.key_length, kernel.keys);
+  const int resident_blocks = context.hardware.multiprocessors * kernel.blocks_per_multiprocessor;
+  arguments.blocks = plan_query_blocks(problem, mask, kernel.queries, kernel.keys, context);
+  arguments.mask_gradient = plan_mask_gradient(problem, gradients.mask, mask, kernel.queries, context);
+  arguments.splits = plan_splits(problem, kernel.queries, key_tiles, resident_blocks, context);
+
+  // A key tile streams Q and dO in 16 bits, and dQ in 32.
+  const int64_t row_bytes = 6 * problem.head_dim + 2 * problem.value_dim;
+  const Workload work{.batch = problem.batch,
+                      .heads = problem.kv_heads,
+                      .tiles = key_tiles * arguments.splits.count(),
+                      .plane_bytes = row_bytes * problem.query_length * problem.group_size(),
+                      .uneven = tiles_are_uneven(problem, mask),
+                      .last_tile_first = false,
+                      .heads_outermost = batch_shares_bias(problem)};
+  const int blocks = plan_queue(arguments.queue, work, kernel.blocks_per_multiprocessor, 2, context);
+  prepare_backward(arguments, outputs, context);
+  kernel.launch(arguments, blocks, context);
+  finish_backward(arguments, context);
+}
+
+}  // namespace sdpa_ext::cuda

@@ -1,0 +1,122 @@
+#include "cuda/flash/mask_source.h"
+
+#include "cuda/flash/element.cuh"
+#include "cuda/flash/tensor_map.h"
+#include "cuda/runtime.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_ext::flash {
+namespace {
+
+constexpr int kThreads = 256;
+
+// The mask's own shape, with rows padded to 16 bytes.
+struct PaddedShape {
+  int batch, heads, queries, keys;
+
+  explicit PaddedShape(const Problem& problem)
+      : batch(problem.mask.batch_stride != 0 ? problem.batch : 1),
+        heads(problem.mask.head_stride != 0 ? problem.heads : 1),
+        queries(problem.mask.query_stride != 0 ? problem.query_length : 1),
+        keys(round_up(problem.key_length, 8)) {}
+
+  SDPA_HOST_DEVICE int64_t size() const { return int64_t{batch} * heads * queries * keys; }
+};
+
+bool tma_can_read(const ScoreTensor& mask) {
+  const int64_t strides = mask.batch_stride | mask.head_stride | mask.query_stride;
+  return mask.dtype != DType::Bool && mask.key_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(mask.data) | strides * size_of(mask.dtype)) % 16 == 0;
+}
+
+// No larger than the query, key and value, so that scratch memory stays linear in the length.
+bool is_small(const Problem& problem) {
+  const int64_t rows = int64_t{problem.heads} * problem.query_length +
+                       int64_t{2} * problem.kv_heads * problem.key_length;
+  return PaddedShape(problem).size() <= problem.batch * rows * problem.head_dim;
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads)
+    pad_mask_kernel(const ScoreTensor mask, const PaddedShape shape, int keys, Element* padded) {
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * 8;
+  if (first >= shape.size()) return;
+  const int64_t row = first / shape.keys;
+  const int first_key = first - row * shape.keys;
+  const int plane = row / shape.queries;
+  const int64_t start = mask.offset(plane / shape.heads, plane % shape.heads,
+                                    row - int64_t{plane} * shape.queries, first_key);
+  struct alignas(16) {
+    Element values[8];
+  } group;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int64_t at = start + i * mask.key_stride;
+    if (first_key + i >= keys) {
+      group.values[i] = Element(0.f);
+    } else if (mask.dtype == DType::Bool) {
+      group.values[i] = Element(static_cast<const uint8_t*>(mask.data)[at] ? 0.f : -tile::kInfinity);
+    } else {
+      group.values[i] = static_cast<const Element*>(mask.data)[at];
+    }
+  }
+  *reinterpret_cast<decltype(group)*>(padded + first) = group;
+}
+
+ScoreTensor padded_copy(const Problem& problem, DType dtype, cuda::Context& context) {
+  const PaddedShape shape(problem);
+  void* data = context.allocate_bytes(shape.size() * size_of(dtype));
+  const auto copy = [&]<class Element>() {
+    const dim3 blocks(ceil_div<int64_t>(shape.size() / 8, kThreads));
+    cuda::launch<pad_mask_kernel<Element>>({blocks, kThreads}, context, problem.mask, shape,
+                                           problem.key_length, static_cast<Element*>(data));
+  };
+  if (dtype == DType::Float32) {
+    copy.operator()<float>();
+  } else {
+    with_element(dtype, copy);
+  }
+  const int64_t plane = int64_t{shape.queries} * shape.keys;
+  return {data,
+          dtype,
+          shape.batch > 1 ? shape.heads * plane : 0,
+          shape.heads > 1 ? plane : 0,
+          shape.queries > 1 ? shape.keys : 0,
+          1};
+}
+
+bool can_pipeline(const Problem& problem, DType dtype) {
+  const ScoreTensor& mask = problem.mask;
+  return (mask.dtype == dtype || mask.dtype == DType::Bool) &&
+         (tma_can_read(mask) || is_small(problem));
+}
+
+}  // namespace
+
+VariantName variant_for(const Problem& problem) {
+  const bool unusual = problem.softcap != 0.f || problem.alibi_slopes != nullptr ||
+                       !(problem.scale > 1e-20f && problem.scale < 1e20f);
+  if (unusual || (problem.has_mask() && !can_pipeline(problem, problem.dtype))) {
+    return VariantName::General;
+  }
+  return problem.has_mask() || problem.has_dropout() ? VariantName::Bias : VariantName::Plain;
+}
+
+MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_queries,
+                        cuda::Context& context) {
+  MaskSource source{};
+  if (!problem.has_mask()) return source;
+  source.summary = cuda::summarize_mask(problem, context);
+  const DType dtype = variant == VariantName::General ? DType::Float32 : problem.dtype;
+  source.pipelined = can_pipeline(problem, dtype);
+  if (source.pipelined) {
+    const ScoreTensor mask =
+        tma_can_read(problem.mask) ? problem.mask : padded_copy(problem, dtype, context);
+    source.map = make_tensor_map({mask.data, mask.batch_stride, mask.head_stride, mask.query_stride},
+                                 dtype, problem.batch, problem.heads, problem.key_length,
+                                 tile_queries);
+  }
+  return source;
+}
+
+}  // namespace sdpa_ext::flash

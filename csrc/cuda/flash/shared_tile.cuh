@@ -1,0 +1,137 @@
+// A tile in shared memory: how TMA fills it, and how wgmma and ldmatrix read it.
+//
+// A tile is a run of panels, each 128 bytes wide. Within a panel, the 16-byte chunk c of row r
+// lies at chunk c ^ (r % 8), which is TMA's and wgmma's 128-byte swizzle.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_ext::flash {
+
+constexpr int kPanelRowBytes = 128;
+constexpr int kWarpgroupRows = 64;
+
+// A multiprocessor has 228 KB, of which each block's first is reserved.
+constexpr bool fits_shared_memory(int bytes, int blocks) {
+  return (bytes + 1024) * blocks <= 228 * 1024;
+}
+
+// A wgmma operand whose summed dim runs along a tile's rows (across its columns), or down them.
+template <int kPanelBytes, bool kDown>
+struct SharedOperand {
+  static constexpr bool kTransposed = kDown;
+  uint32_t address;
+
+  // For the step-th 16 of the summed dim.
+  SDPA_DEVICE uint32_t descriptor(int step) const {
+    const int offset = kDown ? step * 16 * kPanelRowBytes : step / 4 * kPanelBytes + step % 4 * 32;
+    return ptx::matrix_descriptor(address, kPanelBytes) + (offset >> 4);
+  }
+};
+
+// Which rows of a (batch, heads, length, dim) tensor a tile takes. The rest of it is zeros.
+struct RowRange {
+  int batch;
+  int head;
+  int first;
+  int count;  // May be negative, or more than the tile holds.
+};
+
+template <class Element, int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static_assert(kRows % 8 == 0);
+  static constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  uint8_t bytes[kBytes];
+
+  SDPA_DEVICE static uint32_t offset(uint32_t row, uint32_t column) {
+    const uint32_t within_row = column % kPanelColumns * sizeof(Element);
+    return column / kPanelColumns * kPanelBytes + row * kPanelRowBytes +
+           (within_row ^ (row % 8 * 16));
+  }
+  SDPA_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
+
+  // The rows from `first_row` on, summed across.
+  SDPA_DEVICE SharedOperand<kPanelBytes, false> across(int first_row = 0) const {
+    return {address() + first_row * kPanelRowBytes};
+  }
+  // The panels from `first_panel` on, summed down.
+  SDPA_DEVICE SharedOperand<kPanelBytes, true> down(int first_panel = 0) const {
+    return {address() + first_panel * kPanelBytes};
+  }
+
+  // `map` comes from make_tensor_map, which explains the coordinates. Brings kBytes to `barrier`.
+  SDPA_DEVICE void load(const CUtensorMap& map, const RowRange& rows, ptx::Barrier& barrier,
+                        int first_column = 0) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_box(address() + panel * kPanelBytes, map,
+                    corner(rows, first_column + panel * kPanelColumns), barrier);
+    }
+  }
+
+  SDPA_DEVICE static void prefetch(const CUtensorMap& map, const RowRange& rows) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::prefetch_box_to_l2(map, corner(rows, panel * kPanelColumns));
+    }
+  }
+
+  // The 16 rows from `first_row` on, as a warp's share of an A operand.
+  SDPA_DEVICE tile::Operand<kColumns> to_registers(int first_row) const {
+    tile::Operand<kColumns> operand;
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      const uint32_t at = offset(first_row + tile::lane() % 16, 16 * step + tile::lane() / 16 * 8);
+      ptx::load_matrices(operand.pairs + 4 * step, address() + at);
+    }
+    return operand;
+  }
+
+  // Where a lane points to move, transposed, the 16 x 16 block that starts at (row, column).
+  SDPA_DEVICE uint32_t transposed_block(int row, int column) const {
+    const int lane = tile::lane();
+    return address() + row * kPanelRowBytes + offset(lane / 16 * 8 + lane % 8, column + (lane & 8));
+  }
+
+ private:
+  SDPA_DEVICE static ptx::Coordinates corner(const RowRange& rows, int column) {
+    const int count = clamp(rows.count, 0, kRows);
+    return {{column, kRows - count, rows.first + count, rows.head, rows.batch}};
+  }
+};
+
+// Starts sum (+)= a * b, over kDepth, as one commit. The result is there after finish_product.
+template <class Element, int kDepth, int kColumns, class A, class B>
+SDPA_DEVICE void start_product(tile::Fragment<kColumns>& sum, A& a, const B& b, bool accumulate) {
+  using Instruction = ptx::Wgmma<Element, kColumns>;
+  if constexpr (requires { a.pairs; }) ptx::pin(a.pairs);
+  ptx::pin(sum.values);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    const bool add = accumulate || step > 0;
+    if constexpr (requires { a.pairs; }) {
+      Instruction::template run<B::kTransposed>(sum.values, a.pairs + 4 * step, b.descriptor(step),
+                                                add);
+    } else {
+      Instruction::template run<A::kTransposed, B::kTransposed>(sum.values, a.descriptor(step),
+                                                                b.descriptor(step), add);
+    }
+  }
+  ptx::wgmma_commit();
+}
+
+// Waits for the product into `sum`, after which kLater others were started.
+template <int kLater, int kColumns>
+SDPA_DEVICE void finish_product(tile::Fragment<kColumns>& sum) {
+  ptx::wgmma_wait<kLater>();
+  ptx::pin(sum.values);
+}
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,89 @@
+// Ways out of the backward for a transposed fragment, whose columns are queries and whose 16 rows
+// are a chunk of the head dim (for dQ) or of the keys (for the mask's gradient).
+//
+// Blocks add such fragments into float sums that keep the registers' own order, so every access
+// is whole and contiguous. For each tile of queries the sums are
+//     float4 [chunk][group of 8 queries][lane]
+// and a last pass turns them into rows.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/tile/store.cuh"
+
+namespace sdpa_ext::flash {
+
+// Where lane 0's part of a chunk starts, from `first_query` of its tile on.
+SDPA_HOST_DEVICE int64_t sum_index(int block, int chunks, int chunk, int tile_queries,
+                                   int first_query) {
+  return ((int64_t{block} * chunks + chunk) * tile_queries + first_query) * 4;
+}
+
+template <int kQueries>
+SDPA_DEVICE void add_from_registers(float4* sums, const tile::Fragment<kQueries>& fragment) {
+#pragma unroll
+  for (int group = 0; group < kQueries / 8; ++group) {
+    ptx::add_vector(sums + 32 * group + tile::lane(), fragment.values + 4 * group);
+  }
+}
+
+// Adds the first `columns` of one of the lane's two rows, times `gain`, to a row of floats.
+template <int kColumns>
+SDPA_DEVICE void add_row(float* row, int columns, const tile::Fragment<kColumns>& fragment,
+                         int half, float gain) {
+#pragma unroll
+  for (int j = 0; j < kColumns / 8; ++j) {
+    if (8 * j >= columns) break;
+    atomicAdd(reinterpret_cast<float2*>(row + 8 * j + tile::first_column_of_lane()),
+              float2{fragment(half, 2 * j) * gain, fragment(half, 2 * j + 1) * gain});
+  }
+}
+
+// A warp's own buffer, through which TMA adds a fragment to the sums.
+template <int kQueries>
+struct SumStaging {
+  float4 groups[kQueries / 8][32];
+
+  SDPA_DEVICE void add(float4* sums, const tile::Fragment<kQueries>& fragment) {
+#pragma unroll
+    for (int group = 0; group < kQueries / 8; ++group) {
+      const float* values = fragment.values + 4 * group;
+      groups[group][tile::lane()] = {values[0], values[1], values[2], values[3]};
+    }
+    ptx::fence_for_async_readers();
+    __syncwarp();
+    if (ptx::elect_one()) ptx::add_bytes(sums, groups, sizeof(groups));
+  }
+
+  // Covers all of the warp's buffers.
+  SDPA_DEVICE static void wait_until_free() {
+    if (ptx::elect_one()) ptx::wait_for_sources_read();
+    __syncwarp();
+  }
+};
+
+// Stores a fragment, times `gain`, as 16 columns of 16-bit rows that start at `corner`. Only the
+// first `rows` and `columns` exist.
+template <class Element, int kQueries>
+SDPA_DEVICE void store_transposed(Element* corner, int64_t row_stride, int rows, int columns,
+                                  const tile::Fragment<kQueries>& fragment, float gain) {
+  const int own_row = tile::lane() / 4 + tile::lane() % 4 / 2 * 8;
+  const int own_column = tile::lane() % 2 * 8;
+  const int limit = own_column < columns ? lesser(rows, kQueries) - own_row : 0;
+  Element* target = corner + own_row * row_stride + own_column;
+#pragma unroll
+  for (int first = 0; first < kQueries; first += 16) {
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int i = 0; i < (first + 8 < kQueries ? 4 : 2); ++i) {
+      const float* pair = fragment.values + first / 2 + 2 * i;
+      words[i] = ptx::transpose_matrix(ptx::pack<Element>(pair[0] * gain, pair[1] * gain));
+    }
+    tile::transpose_in_quad(words);
+    if (first < limit) {
+      *reinterpret_cast<uint4*>(target + first * row_stride) = {words[0], words[1], words[2],
+                                                                words[3]};
+    }
+  }
+}
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,65 @@
+// The tensor memory accelerator, and vector reductions into global memory. One thread issues a
+// copy; a load reports its bytes to a barrier.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace sdpa_ext::ptx {
+
+// A box's corner in a five-dimensional tensor map, innermost dim first.
+struct Coordinates {
+  int at[5];
+};
+
+SDPA_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+SDPA_DEVICE void load_box(uint32_t destination, const CUtensorMap& map, const Coordinates& corner,
+                          Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
+      "l"(&map), "r"(barrier.address()), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]),
+      "r"(corner.at[3]), "r"(corner.at[4])
+      : "memory");
+}
+
+SDPA_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, const Coordinates& corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
+               "r"(corner.at[4])
+               : "memory");
+}
+
+SDPA_DEVICE void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+// Adds floats in shared memory to floats in global memory.
+SDPA_DEVICE void add_bytes(void* destination, const void* source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      " cp.async.bulk.commit_group;" ::"l"(destination),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// Returns once this thread's add_bytes calls have read their sources.
+SDPA_DEVICE void wait_for_sources_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+SDPA_DEVICE void add_vector(float4* destination, const float* values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+}  // namespace sdpa_ext::ptx
