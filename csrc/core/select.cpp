@@ -1,0 +1,89 @@
+#include "core/select.h"
+
+#include <charconv>
+
+#include "core/decode_plan.h"
+
+namespace sdpa_ext {
+namespace {
+
+constexpr int kAmpere = 80;
+constexpr int kHopper = 90;
+
+// Each of these gives the reason why a family cannot run, or null when it can.
+
+const char* obstacle_to_cuda(const Problem& problem, const Hardware& hardware, const Build& build) {
+  if (hardware.architecture == 0) return "the tensors are not on a CUDA GPU";
+  if (hardware.architecture < kAmpere) return "the GPU is older than sm_80";
+  if (!build.runs_on(hardware)) return "this build has no CUDA kernels for the GPU";
+  if (problem.dtype == DType::Float64) return "the CUDA kernels do not serve float64";
+  if (greater(problem.head_dim, problem.value_dim) > kMaxEfficientHeadDim) {
+    return "a head dim is over 512";
+  }
+  return nullptr;
+}
+
+const char* obstacle_to_flash(const Problem& problem, const Request& request,
+                              const Hardware& hardware, const Build& build) {
+  if (request.family == Family::Efficient) return "the efficient family was asked for";
+  if (request.deterministic) return "deterministic algorithms are on";
+  if (hardware.architecture != kHopper) return "the flash kernels need sm_90";
+  if (!build.flash) return "this build has no flash kernels";
+  if (size_of(problem.dtype) != 2) return "the flash kernels need float16 or bfloat16";
+  if (greater(problem.head_dim, problem.value_dim) > kMaxFlashHeadDim) {
+    return "a head dim is over 256";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+const char* name_of(Family family) { return family == Family::Flash ? "flash" : "efficient"; }
+
+const char* name_of(Kernel kernel) {
+  constexpr const char* kNames[kKernelCount] = {"flash", "efficient", "decode", "portable"};
+  return kNames[static_cast<int>(kernel)];
+}
+
+Build Build::of(std::string_view architectures) {
+  Build build;
+  while (!architectures.empty()) {
+    const std::string_view entry = architectures.substr(0, architectures.find(';'));
+    architectures.remove_prefix(lesser(entry.size() + 1, architectures.size()));
+    int number = 0;
+    std::from_chars(entry.data(), entry.data() + entry.size(), number);
+    if (build.oldest_architecture == 0 || number < build.oldest_architecture) {
+      build.oldest_architecture = number;
+    }
+    build.flash |= entry == "90a";
+  }
+  return build;
+}
+
+Selection select_kernel(const Problem& problem, const Request& request, const Hardware& hardware,
+                        const Build& build) {
+  if (problem.batch == 0 || problem.heads == 0 || problem.query_length == 0 ||
+      problem.key_length == 0) {
+    return {Kernel::Portable, "there are no scores to compute"};
+  }
+  if (const char* reason = obstacle_to_cuda(problem, hardware, build)) {
+    return {Kernel::Portable, reason};
+  }
+  if (request.direction == Direction::Forward && decode_serves(problem, hardware)) {
+    return {Kernel::Decode, "there are few queries for each KV head"};
+  }
+  if (const char* reason = obstacle_to_flash(problem, request, hardware, build)) {
+    return {Kernel::Efficient, reason};
+  }
+  return {Kernel::Flash, "the GPU is sm_90, the dtype has 16 bits and the head dims are up to 256"};
+}
+
+StockKernel best_stock_kernel_beaten(Kernel kernel, DType dtype, bool has_mask,
+                                     const Hardware& hardware, const Build& build) {
+  if (kernel == Kernel::Portable) return StockKernel::Math;
+  const bool plain_16_bits = size_of(dtype) == 2 && !has_mask;
+  const bool at_home = hardware.architecture == kHopper && build.flash;
+  return plain_16_bits && !at_home ? StockKernel::Efficient : StockKernel::Flash;
+}
+
+}  // namespace sdpa_ext

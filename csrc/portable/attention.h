@@ -1,0 +1,49 @@
+// Attention as an online softmax over tiles, in ATen operations: any device, any float dtype, and
+// memory linear in the lengths.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/problem.h"
+
+namespace sdpa_ext {
+
+// The dtype of scores, sums and the LSE.
+inline at::ScalarType accumulator_of(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// A Problem whose data is held by tensors. Absent ones are undefined.
+struct Operands {
+  Problem problem;  // Sizes and options; no pointer is set.
+
+  at::Tensor query, key, value;  // (batch, heads, rows, dim), with one batch entry when ragged.
+  at::Tensor mask;               // 4-D, and broadcasts to the scores.
+  at::Tensor alibi_slopes, sinks;                      // Dense, in the accumulator's dtype.
+  at::Tensor key_lengths, query_offsets, key_offsets;  // Dense int32.
+  at::Tensor random_state;
+
+  // The problem's own are rounded to float.
+  double scale = 1.0;
+  double softcap = 0.0;
+  double dropout_p = 0.0;
+};
+
+// The tensors of Outputs. `out` is shaped like the operands; the others are dense, of any shape.
+struct OutputTensors {
+  at::Tensor out, lse, statistics;
+};
+
+// The tensors of Gradients, shaped like the outputs and operands. `lse` and `mask` may be absent.
+struct GradientTensors {
+  at::Tensor out, lse, query, key, value, mask;
+};
+
+namespace portable {
+
+// There must be a query. Key lengths and offsets are read on the host.
+void forward(const Operands&, const OutputTensors&);
+void backward(const Operands&, const OutputTensors&, const GradientTensors&);
+
+}  // namespace portable
+}  // namespace sdpa_ext

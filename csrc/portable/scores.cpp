@@ -1,0 +1,127 @@
+#include "portable/scores.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <cmath>
+
+#include "core/dropout.h"
+
+namespace sdpa_ext::portable {
+namespace {
+
+constexpr double kLog2E = 1.4426950408889634;
+
+// One multiplication for each score, where tensor operations would make three passes in int64.
+template <class Real>
+void fill_dropout_factors(const Operands& operands, const Tile& tile, Real* factors) {
+  Dropout dropout = operands.problem.dropout;
+  dropout.random_state = operands.random_state.const_data_ptr<int64_t>();
+  const uint32_t threshold = dropout_threshold(dropout.probability);
+  const Real gain = exact_dropout_gain(operands.dropout_p);
+  std::vector<uint32_t> key_words(tile.keys.size());
+
+  for (int batch = tile.block.batches.begin; batch < tile.block.batches.end; ++batch) {
+    for (int head = tile.block.heads.begin; head < tile.block.heads.end; ++head) {
+      const DropoutStream stream = dropout_stream(dropout, batch, head);
+      for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
+        key_words[key - tile.keys.begin] = stream.key_word(key);
+      }
+      for (int query = tile.queries.begin; query < tile.queries.end; ++query) {
+        const uint32_t query_word = stream.query_word(query);
+        for (const uint32_t key_word : key_words) {
+          *factors++ = dropout_keeps(query_word, key_word, threshold) ? gain : Real{0};
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Scorer::Scorer(const Operands& operands) : operands_(operands) {
+  const Problem& problem = operands.problem;
+  if (!problem.has_dropout() || operands.query.is_cpu()) return;
+  const at::Tensor batch = positions({0, problem.batch}).add_(problem.dropout.first_batch);
+  streams_ = DropoutStreams::of(operands.random_state, batch.view({-1, 1, 1, 1}),
+                                positions({0, problem.heads}).view({-1, 1, 1}));
+}
+
+at::Tensor Scorer::positions(Interval range) const {
+  return at::arange(range.begin, range.end, operands_.query.options().dtype(at::kLong));
+}
+
+at::Tensor Scorer::scaled_query(const Block& block, Interval queries) const {
+  return block.stack(block.query_rows(operands_.query, queries)).mul(operands_.scale);
+}
+
+at::Tensor Scorer::scores(const Tile& tile, const at::Tensor& scaled_query, const at::Tensor& key,
+                          Scratch& scratch, at::Tensor* cap_slope) const {
+  const auto& [block, queries, keys] = tile;
+  const at::Tensor stacked = scratch.product(scaled_query, key.transpose(1, 2));
+  const at::Tensor scores = block.unstack(stacked);
+
+  if (operands_.softcap > 0) {
+    stacked.div_(operands_.softcap).tanh_();
+    if (cap_slope != nullptr) *cap_slope = stacked.square().neg_().add_(1);
+    stacked.mul_(operands_.softcap);
+  }
+  if (operands_.alibi_slopes.defined()) {
+    const at::Tensor diagonal = positions(queries).add_(block.sequence.diagonal).unsqueeze(1);
+    const at::Tensor distance = diagonal.sub(positions(keys)).abs_().to(scores.scalar_type());
+    const at::Tensor slopes = operands_.alibi_slopes.view({1, -1, 1, 1});
+    scores.addcmul_(block.scores(slopes, queries, keys), distance, -1);
+  }
+  if (operands_.mask.defined()) {
+    const at::Tensor mask = block.scores(operands_.mask, queries, keys);
+    if (mask.scalar_type() == at::kBool) {
+      scores.masked_fill_(mask.logical_not(), -INFINITY);
+    } else {
+      scores.add_(mask);
+    }
+  }
+  if (!block.sequence.sees_all(queries, keys)) hide_outside_band(tile, scores);
+  return stacked;
+}
+
+// Clearing before adding -inf hides a NaN too, and both are quicker than a masked fill.
+void Scorer::hide_outside_band(const Tile& tile, const at::Tensor& scores) const {
+  const auto hidden = [&] {
+    return at::full({scores.size(2), scores.size(3)}, -INFINITY, scores.options());
+  };
+  const int corner = tile.keys.begin - tile.queries.begin;
+  const int highest = tile.block.sequence.highest - corner;
+  const int lowest = tile.block.sequence.lowest - corner;
+  if (highest < tile.keys.size() - 1) scores.tril_(highest).add_(hidden().triu_(highest + 1));
+  if (lowest > 1 - tile.queries.size()) scores.triu_(lowest).add_(hidden().tril_(lowest - 1));
+}
+
+at::Tensor Scorer::dropout_factors(const Tile& tile) const {
+  const auto& [block, queries, keys] = tile;
+  const at::ScalarType dtype = accumulator_of(operands_.query.scalar_type());
+  if (operands_.query.is_cpu()) {
+    const at::Tensor factors =
+        at::empty({block.batches.size(), block.heads.size(), queries.size(), keys.size()},
+                  operands_.query.options().dtype(dtype));
+    if (dtype == at::kDouble) {
+      fill_dropout_factors(operands_, tile, factors.mutable_data_ptr<double>());
+    } else {
+      fill_dropout_factors(operands_, tile, factors.mutable_data_ptr<float>());
+    }
+    return block.stack(factors);
+  }
+  DropoutStreams streams = streams_;
+  for (at::Tensor& word : streams.words) word = block.scores(word, queries, keys);
+  const at::Tensor keeps =
+      streams.keeps(positions(queries).unsqueeze(1), positions(keys), operands_.dropout_p);
+  return block.stack(keeps.to(dtype).mul_(exact_dropout_gain(operands_.dropout_p)));
+}
+
+// Subtracting first keeps finfo.min from overflowing. On the CPU, exp has a slow path for -inf and
+// exp2 has none.
+at::Tensor exponentiate_(const at::Tensor& scores, const at::Tensor& shift) {
+  return scores.sub_(shift).mul_(kLog2E).exp2_();
+}
+
+}  // namespace sdpa_ext::portable

@@ -1,0 +1,54 @@
+#include "torch/call.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace sdpa_ext {
+namespace {
+
+OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+// Calls the op whose kernels have the type of `kKernel`.
+template <class Results, auto kKernel, class... Rest>
+Results dispatch(const char* name, const Call& call, const Rest&... rest) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow(name, "")
+                             .typed<std::remove_pointer_t<decltype(kKernel)>>();
+  auto [first, second, third, fourth] = op.call(
+      call.query, call.key, call.value, if_defined(call.mask), if_defined(call.alibi_slopes),
+      if_defined(call.sinks), if_defined(call.key_lengths), if_defined(call.query_offsets),
+      if_defined(call.key_offsets), call.max_queries, call.max_keys, call.dropout_p, call.scale,
+      call.softcap, call.window.left, call.window.right, call.window.lower_right,
+      name_of(call.family), rest...);
+  return {std::move(first), std::move(second), std::move(third), std::move(fourth)};
+}
+
+}  // namespace
+
+Family family_named(std::string_view backend) {
+  if (backend == "efficient") return Family::Efficient;
+  TORCH_CHECK(backend == "flash" || backend == "auto",
+              "sdpa_ext: backend must be 'auto', 'flash' or 'efficient', but got '", backend, "'");
+  return Family::Flash;
+}
+
+Window window_of(int64_t left, int64_t right, bool lower_right) {
+  TORCH_CHECK(left >= -1 && right >= -1,
+              "sdpa_ext: each side of window_size must be -1 (unbounded) or at least 0, but got (",
+              left, ", ", right, ")");
+  const auto side = [](int64_t reach) { return reach < kMaxLength ? static_cast<int>(reach) : -1; };
+  return {side(left), side(right), lower_right};
+}
+
+ForwardResults dispatch_forward(const Call& call) {
+  return dispatch<ForwardResults, kForwardKernel<dispatch_forward>>("sdpa_ext::_forward", call);
+}
+
+BackwardResults dispatch_backward(const Call& call, const BackwardInputs& inputs) {
+  return dispatch<BackwardResults, kBackwardKernel<dispatch_backward>>(
+      "sdpa_ext::_backward", call, inputs.out, inputs.statistics, inputs.random_state,
+      inputs.grad_out, if_defined(inputs.grad_lse), inputs.mask_needs_grad);
+}
+
+}  // namespace sdpa_ext

@@ -1,0 +1,14 @@
+// Attention and its gradients as formulas over the whole score matrix. They take quadratic memory,
+// but PyTorch can differentiate them in either mode and to any order.
+#pragma once
+
+#include "torch/call.h"
+
+namespace sdpa_ext {
+
+ForwardResults dense_forward(const Call&);
+
+// Recomputes the weights from the call, so no derivative flows through `out` or `statistics`.
+BackwardResults dense_backward(const Call&, const BackwardInputs&);
+
+}  // namespace sdpa_ext

@@ -1,0 +1,199 @@
+#include "torch/execute.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <cmath>
+
+#include "torch/gpu.h"
+#include "torch/probes.h"
+#include "torch/results.h"
+
+namespace sdpa_ext {
+namespace {
+
+struct Plan {
+  Problem problem;
+  Hardware hardware;
+  Selection selection;
+};
+
+Plan plan_for(const Operands& operands, Family family, Direction direction) {
+  const at::Device device = operands.query.device();
+  Plan plan{device.is_cuda() ? gpu::describe(operands) : operands.problem, gpu::hardware_of(device),
+            {Kernel::Portable, "it was forced"}};
+  if (probes.force_portable) return plan;
+  gpu::warn_if_not_built_for(plan.hardware);
+  const Request request{family, direction, at::globalContext().deterministicAlgorithms()};
+  plan.selection = select_kernel(plan.problem, request, plan.hardware, gpu::this_build());
+  return plan;
+}
+
+bool has_queries(const Problem& problem) {
+  return problem.batch > 0 && problem.heads > 0 && problem.query_length > 0;
+}
+
+// Calls `run(slice, index, first batch entry)` for each slice along the first dim.
+template <class Run>
+void for_each_slice(const Call& call, const Shape& shape, const Problem& problem, Run run) {
+  const int count = shape.leading[0].expect_int();
+  for (int index = 0; index < count; ++index) {
+    run(slice_of(call, shape, index), index,
+        problem.dropout.first_batch + index * (problem.batch / count));
+  }
+}
+
+// Dense, and aligned as two of its elements are.
+Tensor dense_pairs(const Tensor& tensor) {
+  const bool fits = tensor.is_contiguous() && tensor.storage_offset() % 2 == 0;
+  return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+void run_forward(const Call& call, const Shape& shape, Problem problem,
+                 const ForwardResults& results) {
+  if (!has_queries(problem)) {  // A ragged batch may still have rows that no sequence covers.
+    results.out.zero_();
+    results.lse.fill_(-INFINITY);
+    results.statistics.fill_(-INFINITY);
+    ++probes.launches(Kernel::Portable, Direction::Forward);
+    return;
+  }
+  if (!mask_flattens(call, shape)) {
+    return for_each_slice(call, shape, problem, [&](const Call& slice, int index, int first_batch) {
+      const Shape slice_shape = check_call(slice);
+      Problem slice_problem = problem_of(slice, slice_shape);
+      slice_problem.dropout.first_batch = first_batch;
+      run_forward(slice, slice_shape, slice_problem,
+                  {results.out[index], results.lse[index], results.statistics[index],
+                   results.random_state});
+    });
+  }
+
+  Operands operands = normalize(call, shape, problem);
+  if (problem.has_dropout()) operands.random_state = results.random_state;
+  const c10::IntArrayRef rows = operands.query.sizes();
+  const Destination out(results.out, shape, {rows[0], rows[1], rows[2], problem.value_dim});
+  const OutputTensors outputs{out.tensor(), results.lse, results.statistics};
+
+  const Plan plan = plan_for(operands, call.family, Direction::Forward);
+  if (plan.selection.kernel == Kernel::Portable) {
+    portable::forward(operands, outputs);
+  } else {
+    gpu::forward(plan.selection.kernel, operands, plan.problem, plan.hardware, outputs);
+  }
+  ++probes.launches(plan.selection.kernel, Direction::Forward);
+  out.finish();
+}
+
+BackwardResults run_backward(const Call& call, const Shape& shape, const Problem& problem,
+                             const BackwardInputs& inputs);
+
+void run_backward_in_slices(const Call& call, const Shape& shape, const Problem& problem,
+                            const BackwardInputs& inputs, const BackwardResults& results) {
+  const int64_t rank = shape.leading.size() + 2;
+  const std::array finals{results.query, results.key, results.value, results.mask};
+  std::vector<Tensor> totals;
+  for (int index = 0; index < (inputs.mask_needs_grad ? 4 : 3); ++index) {
+    const Tensor& gradient = finals[index];
+    const bool shared = gradient.dim() < rank || gradient.size(0) == 1;
+    const at::TensorOptions wide = gradient.options().dtype(accumulator_of(gradient.scalar_type()));
+    totals.push_back(shared ? at::zeros(gradient.sizes(), wide) : gradient.zero_());
+  }
+  for_each_slice(call, shape, problem, [&](const Call& slice, int index, int first_batch) {
+    const Shape slice_shape = check_call(slice);
+    Problem slice_problem = problem_of(slice, slice_shape);
+    slice_problem.dropout.first_batch = first_batch;
+    const BackwardResults part = run_backward(
+        slice, slice_shape, slice_problem,
+        {inputs.out[index], inputs.statistics[index], inputs.random_state, inputs.grad_out[index],
+         slice_of(inputs.grad_lse, rank - 1, index), inputs.mask_needs_grad});
+    const std::array parts{part.query, part.key, part.value, part.mask};
+    for (size_t which = 0; which < totals.size(); ++which) {
+      slice_of(totals[which], rank, index).add_(parts[which]);
+    }
+  });
+  for (size_t which = 0; which < totals.size(); ++which) finals[which].copy_(totals[which]);
+}
+
+BackwardResults run_backward(const Call& call, const Shape& shape, const Problem& problem,
+                             const BackwardInputs& inputs) {
+  const BackwardResults results = allocate_gradients(call, inputs.mask_needs_grad);
+  const auto all = {&results.query, &results.key, &results.value, &results.mask};
+  for (const Tensor* gradient : all) poisoned(*gradient);
+  if (!has_queries(problem) || problem.key_length == 0) {
+    for (const Tensor* gradient : all) gradient->zero_();
+    ++probes.launches(Kernel::Portable, Direction::Backward);
+    return results;
+  }
+  if (!mask_flattens(call, shape)) {
+    run_backward_in_slices(call, shape, problem, inputs, results);
+    return results;
+  }
+
+  Operands operands = normalize(call, shape, problem);
+  if (problem.has_dropout()) operands.random_state = inputs.random_state.contiguous();
+  const Destination query(results.query, shape, operands.query.sizes());
+  const Destination key(results.key, shape, operands.key.sizes());
+  const Destination value(results.value, shape, operands.value.sizes());
+  std::optional<Destination> mask;
+  if (inputs.mask_needs_grad) mask.emplace(results.mask, shape, operands.mask.sizes());
+
+  const OutputTensors outputs{flatten_rows(inputs.out, shape), {}, dense_pairs(inputs.statistics)};
+  const GradientTensors gradients{
+      flatten_rows(inputs.grad_out, shape),
+      inputs.grad_lse.defined() ? inputs.grad_lse.contiguous() : Tensor(),
+      query.tensor(),
+      key.tensor(),
+      value.tensor(),
+      mask ? mask->tensor() : Tensor()};
+
+  const Plan plan = plan_for(operands, call.family, Direction::Backward);
+  if (plan.selection.kernel == Kernel::Portable) {
+    portable::backward(operands, outputs, gradients);
+  } else {
+    gpu::backward(plan.selection.kernel, operands, plan.problem, plan.hardware, outputs, gradients);
+  }
+  ++probes.launches(plan.selection.kernel, Direction::Backward);
+  for (const Destination* gradient : {&query, &key, &value}) gradient->finish();
+  if (mask) mask->finish();
+  return results;
+}
+
+}  // namespace
+
+ForwardResults execute_forward(const Call& call) {
+  const Shape shape = check_call(call);
+  const Problem problem = problem_of(call, shape);
+  check_offsets_on_host(call);
+
+  const c10::OptionalDeviceGuard on_device(call.query.device());
+  ForwardResults results = allocate_results(call, shape);
+  for (const Tensor* result : {&results.out, &results.lse, &results.statistics}) poisoned(*result);
+  // Drawn on the device, so that each replay of a CUDA graph draws anew.
+  if (call.dropout_p > 0) at::randint_out(results.random_state, INT64_MAX, {2});
+  run_forward(call, shape, problem, results);
+  return results;
+}
+
+BackwardResults execute_backward(const Call& call, const BackwardInputs& inputs) {
+  const Shape shape = check_call(call);
+  check_backward_inputs(call, shape, inputs);
+  const c10::OptionalDeviceGuard on_device(call.query.device());
+  return run_backward(call, shape, problem_of(call, shape), inputs);
+}
+
+Selection explain_forward(const Call& call, CopyLog& copies) {
+  const Shape shape = check_call(call);
+  const Problem problem = problem_of(call, shape);
+  if (!has_queries(problem)) return select_kernel(problem, {}, {}, {});
+  if (!mask_flattens(call, shape)) return explain_forward(slice_of(call, shape, 0), copies);
+
+  const Operands operands = normalize(call, shape, problem, &copies);
+  const Plan plan = plan_for(operands, call.family, Direction::Forward);
+  if (plan.selection.kernel != Kernel::Portable) gpu::note_copies(operands, plan.problem, &copies);
+  return plan.selection;
+}
+
+}  // namespace sdpa_ext

@@ -1,0 +1,238 @@
+#include "torch/gpu.h"
+
+#include <ATen/ops/empty.h>
+
+#include "cuda/kernels.h"
+#include "cuda/mask/uncovered_rows.h"
+#include "torch/probes.h"
+
+#ifdef SDPA_EXT_WITH_CUDA
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <mutex>
+#endif
+
+namespace sdpa_ext::gpu {
+namespace {
+
+constexpr int kAlignment = 16;  // Bytes.
+
+int padded(int dim, DType dtype) { return round_up(greater(dim, 1), kAlignment / size_of(dtype)); }
+
+// Inputs are reached through const_data_ptr, which does not trigger a lazy copy.
+void* address_of(const Tensor& tensor) {
+  return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
+}
+
+ScoreTensor describe_scores(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const auto stride = [&](int dim) { return tensor.size(dim) == 1 ? 0 : tensor.stride(dim); };
+  return {address_of(tensor), dtype_of(tensor.scalar_type()), stride(0), stride(1), stride(2),
+          stride(3)};
+}
+
+// Why the kernels cannot use a tensor in place, or null when they can.
+const char* misfit(const Tensor& rows, int dim) {
+  const c10::IntArrayRef sizes = rows.sizes();
+  const c10::IntArrayRef strides = rows.strides();
+  if (sizes[3] != dim) return "its head dim is padded to a multiple of 16 bytes";
+  if (strides[3] != 1) return "its last dim is not dense";
+  if (sizes[2] > 1 && strides[2] == 0) return "its rows are expanded";
+  uint64_t bits = reinterpret_cast<uintptr_t>(rows.const_data_ptr());
+  for (int index = 0; index < 3; ++index) {
+    if (sizes[index] > 1) bits |= strides[index] * rows.itemsize();
+  }
+  return bits % kAlignment == 0 ? nullptr : "its rows are not aligned to 16 bytes";
+}
+
+#ifdef SDPA_EXT_WITH_CUDA
+
+// One kernel call. It owns the workspace and the aligned stand-ins for tensors that do not fit.
+class Launch final : public cuda::Context {
+ public:
+  Launch(const Operands& operands, Problem& problem, const Hardware& hardware)
+      : Context(c10::cuda::getCurrentCUDAStream(operands.query.get_device()), hardware),
+        device_(operands.query.device()),
+        ragged_(problem.is_ragged()) {
+    // Encoding a TMA descriptor needs a current context, which a new thread lacks.
+    C10_CUDA_CHECK(cudaSetDevice(device_.index()));
+    problem.query = read(operands.query, problem.head_dim);
+    problem.key = read(operands.key, problem.head_dim);
+    problem.value = read(operands.value, problem.value_dim);
+  }
+
+  void* allocate_bytes(size_t bytes) override {
+    const Tensor& memory = owned_.emplace_back(
+        at::empty({static_cast<int64_t>(bytes)}, at::TensorOptions(device_).dtype(at::kByte)));
+    return poisoned(memory).mutable_data_ptr();
+  }
+
+  RowTensor read(const Tensor& rows, int dim) {
+    if (misfit(rows, dim) == nullptr) return describe_rows(rows);
+    Tensor source = rows;
+    for (const int expanded : {0, 1}) {
+      if (rows.stride(expanded) == 0) source = source.narrow(expanded, 0, 1);
+    }
+    const Tensor copy = stand_in(source, dim);
+    if (dim != rows.size(3)) copy.zero_();
+    copy.narrow(3, 0, rows.size(3)).copy_(source);
+    return describe_rows(copy.expand({rows.size(0), rows.size(1), -1, -1}));
+  }
+
+  RowTensor write(const Tensor& rows, int dim) {
+    if (misfit(rows, dim) == nullptr) return describe_rows(rows);
+    const Tensor copy = poisoned(stand_in(rows, dim));
+    deferred_.emplace_back(rows, copy.narrow(3, 0, rows.size(3)));
+    return describe_rows(copy);
+  }
+
+  ScoreTensor write_scores(const Tensor& scores) {
+    if (!scores.defined() || scores.is_contiguous()) return describe_scores(scores);
+    const Tensor copy = poisoned(at::empty(scores.sizes(), scores.options()));
+    deferred_.emplace_back(scores, copy);
+    return describe_scores(copy);
+  }
+
+  void finish() const {
+    for (const auto& [result, copy] : deferred_) result.copy_(copy);
+  }
+
+ private:
+  Tensor stand_in(const Tensor& rows, int dim) {
+    return owned_.emplace_back(
+        at::empty({rows.size(0), rows.size(1), rows.size(2), dim}, rows.options()));
+  }
+
+  // A dim of size 1 may have any stride in a tensor, so it is given one that is aligned.
+  RowTensor describe_rows(const Tensor& rows) const {
+    const c10::IntArrayRef sizes = rows.sizes();
+    const auto stride = [&](int dim) { return sizes[dim] == 1 ? sizes[3] : rows.stride(dim); };
+    return {address_of(rows), ragged_ ? 0 : stride(0), stride(1), stride(2)};
+  }
+
+  const at::Device device_;
+  const bool ragged_;
+  c10::SmallVector<Tensor, 4> owned_;
+  std::vector<std::pair<Tensor, Tensor>> deferred_;
+};
+
+Hardware read_hardware(int device) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, name, device));
+    return value;
+  };
+  return {attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
+              attribute(cudaDevAttrComputeCapabilityMinor),
+          attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), attribute(cudaDevAttrL2CacheSize)};
+}
+
+#endif
+
+}  // namespace
+
+const Build& this_build() {
+  static const Build build = Build::of(SDPA_EXT_CUDA_ARCHITECTURES);
+  return build;
+}
+
+void warn_if_not_built_for(const Hardware& hardware) {
+  if (hardware.architecture < 80 || this_build().runs_on(hardware)) return;
+  TORCH_WARN_ONCE(
+      "sdpa_ext was built without CUDA kernels for this GPU, so only its slow portable kernel can "
+      "run there. To rebuild it, run this in its source folder on a machine with the GPU, or with "
+      "TORCH_CUDA_ARCH_LIST set: pip install --force-reinstall --no-deps --no-cache-dir .");
+}
+
+Problem describe(const Operands& operands) {
+  Problem problem = operands.problem;
+  problem.head_dim = padded(problem.head_dim, problem.dtype);
+  problem.value_dim = padded(problem.value_dim, problem.dtype);
+  problem.mask = describe_scores(operands.mask);
+  problem.dropout.random_state = static_cast<const int64_t*>(address_of(operands.random_state));
+  problem.ragged.query_offsets = static_cast<const int32_t*>(address_of(operands.query_offsets));
+  problem.ragged.key_offsets = static_cast<const int32_t*>(address_of(operands.key_offsets));
+  problem.key_lengths = static_cast<const int32_t*>(address_of(operands.key_lengths));
+  problem.alibi_slopes = static_cast<const float*>(address_of(operands.alibi_slopes));
+  problem.sinks = static_cast<const float*>(address_of(operands.sinks));
+  return problem;
+}
+
+void note_copies(const Operands& operands, const Problem& problem, CopyLog* log) {
+  const auto note = [&](const char* name, const Tensor& rows, int dim) {
+    if (const char* cause = misfit(rows, dim)) note_copy(log, name, cause);
+  };
+  note("query", operands.query, problem.head_dim);
+  note("key", operands.key, problem.head_dim);
+  note("value", operands.value, problem.value_dim);
+}
+
+#ifdef SDPA_EXT_WITH_CUDA
+
+Hardware hardware_of(at::Device device) {
+  if (!device.is_cuda()) return {};
+  static std::once_flag known[C10_COMPILE_TIME_MAX_GPUS];
+  static Hardware devices[C10_COMPILE_TIME_MAX_GPUS];
+  const int index = device.has_index() ? device.index() : c10::cuda::current_device();
+  std::call_once(known[index], [&] { devices[index] = read_hardware(index); });
+
+  Hardware hardware = devices[index];
+  const auto limit = [](int& figure, int most) { figure = most > 0 ? lesser(figure, most) : figure; };
+  limit(hardware.multiprocessors, probes.multiprocessor_limit);
+  limit(hardware.shared_memory, probes.shared_memory_limit);
+  return hardware;
+}
+
+void forward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
+             const OutputTensors& tensors) {
+  Launch launch(operands, problem, hardware);
+  const Outputs outputs{launch.write(tensors.out, problem.value_dim),
+                        static_cast<float*>(address_of(tensors.lse)),
+                        static_cast<RowStatistics*>(address_of(tensors.statistics))};
+  cuda::clear_uncovered_rows(problem, outputs, launch);
+  if (kernel == Kernel::Efficient) cuda::efficient_forward(problem, outputs, launch);
+  if (kernel == Kernel::Decode) cuda::decode_forward(problem, outputs, launch);
+#ifdef SDPA_EXT_WITH_FLASH
+  if (kernel == Kernel::Flash) cuda::flash_forward(problem, outputs, launch);
+#endif
+  launch.finish();
+}
+
+void backward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
+              const OutputTensors& output_tensors, const GradientTensors& tensors) {
+  Launch launch(operands, problem, hardware);
+  const Outputs outputs{launch.read(output_tensors.out, problem.value_dim), nullptr,
+                        static_cast<RowStatistics*>(address_of(output_tensors.statistics))};
+  const Gradients gradients{launch.read(tensors.out, problem.value_dim),
+                            static_cast<const float*>(address_of(tensors.lse)),
+                            launch.write(tensors.query, problem.head_dim),
+                            launch.write(tensors.key, problem.head_dim),
+                            launch.write(tensors.value, problem.value_dim),
+                            launch.write_scores(tensors.mask)};
+  cuda::clear_uncovered_rows(problem, gradients, launch);
+  if (kernel == Kernel::Efficient) cuda::efficient_backward(problem, outputs, gradients, launch);
+#ifdef SDPA_EXT_WITH_FLASH
+  if (kernel == Kernel::Flash) cuda::flash_backward(problem, outputs, gradients, launch);
+#endif
+  launch.finish();
+}
+
+#else
+
+// Without the CUDA runtime a GPU cannot be asked, and is taken for one that a rebuild would serve.
+Hardware hardware_of(at::Device device) { return {device.is_cuda() ? 80 : 0}; }
+
+void forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&) {
+  TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
+}
+
+void backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
+              const GradientTensors&) {
+  TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
+}
+
+#endif
+
+}  // namespace sdpa_ext::gpu

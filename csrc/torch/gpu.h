@@ -1,0 +1,26 @@
+// From operands to the CUDA kernels: alignment, pointers, stream and workspace.
+#pragma once
+
+#include "torch/normalize.h"
+
+namespace sdpa_ext::gpu {
+
+// The architecture is 0 for any device but a CUDA GPU.
+Hardware hardware_of(at::Device device);
+const Build& this_build();
+
+// Says, once, how to get the kernels that this build lacks for a GPU.
+void warn_if_not_built_for(const Hardware& hardware);
+
+// The problem as the CUDA kernels see it: head dims padded to their alignment, and every pointer
+// set but those of the query, key and value.
+Problem describe(const Operands&);
+
+// The copies that the kernels' alignment costs a forward.
+void note_copies(const Operands&, const Problem&, CopyLog* log);
+
+void forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&);
+void backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
+              const GradientTensors&);
+
+}  // namespace sdpa_ext::gpu

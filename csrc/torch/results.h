@@ -1,0 +1,12 @@
+// The shapes and strides of results. Real and fake kernels both allocate here, and so agree.
+#pragma once
+
+#include "torch/arguments.h"
+
+namespace sdpa_ext {
+
+// Uninitialised.
+ForwardResults allocate_results(const Call&, const Shape&);
+BackwardResults allocate_gradients(const Call&, bool mask_needs_grad);
+
+}  // namespace sdpa_ext

@@ -1,0 +1,34 @@
+"""Attention kernels for PyTorch, as ops and behind F.scaled_dot_product_attention."""
+
+import importlib
+from types import ModuleType
+
+from . import _torch_version  # noqa: F401
+
+# isort: split
+
+from . import _C, _deferred, _vmap, privateuse1  # noqa: F401
+from ._attention import attention, varlen_attention
+from ._decomposition import decomposition_table
+from ._explain import explain
+from ._merge import merge
+from ._switch import disable, enable, sdpa_kernel
+
+__all__ = [
+    "attention",
+    "decomposition_table",
+    "disable",
+    "enable",
+    "explain",
+    "merge",
+    "privateuse1",
+    "sdpa_kernel",
+    "varlen_attention",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `sdpa_ext.transformers` on first use, as its dependency is optional."""
+    if name == "transformers":
+        return importlib.import_module(".transformers", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

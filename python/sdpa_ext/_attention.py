@@ -1,0 +1,125 @@
+"""The ops as functions that return the LSE only on request."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Backend = Literal["auto", "flash", "efficient"]
+Alignment = Literal["upper_left", "lower_right"]
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("auto", "flash", "efficient"):
+        raise ValueError(
+            f"sdpa_ext: backend must be 'auto', 'flash' or 'efficient', but got {backend!r}"
+        )
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    alignment: Alignment = "upper_left",
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Any:
+    """F.scaled_dot_product_attention on sdpa_ext's kernels, whether or not they are enabled.
+
+    Args:
+        alignment: whether the diagonal of `is_causal`, the window and ALiBi starts at the first
+            query and key, or ends at the last.
+        window_size: how many keys a query sees to the left and right of its diagonal; -1 is all.
+        softcap: scaled scores become `softcap * tanh(score / softcap)`, before any bias.
+        alibi_slopes: (H,). Each score loses its head's slope times its distance from the diagonal.
+        sinks: (H,). One more logit in each softmax, with no value. The LSE includes it.
+        key_lengths: (B,) integers. Keys past a batch entry's length have no effect.
+        return_lse: also return each row's log-sum-exp, of shape (B, H, L).
+        backend: "flash" for speed, "efficient" for least memory and bitwise repeatability.
+
+    Returns:
+        The output, or `(output, lse)`. Both are differentiable.
+    """
+    check_backend(backend)
+    ops = torch.ops.sdpa_ext
+    op = ops.efficient_attention if backend == "efficient" else ops.flash_attention
+    out, lse = op.default(
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        alignment=alignment,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        key_lengths=key_lengths,
+    )
+    return (out, lse) if return_lse else out
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    max_q: int,
+    max_k: int,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    alignment: Alignment = "upper_left",
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Any:
+    """Attention within each of several sequences packed as (total length, H, D).
+
+    Sequence `i` has the queries from `cu_seq_q[i]` to `cu_seq_q[i + 1]`, and its keys likewise.
+    `max_q` and `max_k` bound the sequences' lengths. The options are those of `attention`, and the
+    LSE has shape (H, total queries).
+    """
+    check_backend(backend)
+    out, lse = torch.ops.sdpa_ext.varlen_attention.default(
+        query,
+        key,
+        value,
+        cu_seq_q,
+        cu_seq_k,
+        max_q,
+        max_k,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        alignment=alignment,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        key_lengths=key_lengths,
+        backend=backend,
+    )
+    return (out, lse) if return_lse else out

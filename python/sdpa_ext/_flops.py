@@ -1,0 +1,25 @@
+"""Lets FlopCounterMode count our ops as it counts PyTorch's attention: masks save nothing."""
+
+import math
+from typing import Any
+
+from torch.utils.flop_counter import register_flop_formula
+
+from ._call import BACKWARD, FORWARD, Call, by_name
+
+
+def _scores(call: Call, out_shape: tuple[int, ...]) -> int:
+    keys = call["key"][-2] if call["cu_seq_q"] is None else call["max_k"]
+    return math.prod(out_shape[:-1]) * keys
+
+
+@register_flop_formula(FORWARD.overloadpacket)
+def _forward(*shapes: Any, out_shape: Any) -> int:
+    call = by_name(FORWARD, shapes)
+    return 2 * _scores(call, out_shape[0]) * (call["query"][-1] + call["value"][-1])
+
+
+@register_flop_formula(BACKWARD.overloadpacket)
+def _backward(*shapes: Any, out_shape: Any) -> int:
+    call = by_name(BACKWARD, shapes)
+    return 2 * _scores(call, call["out"]) * (3 * call["query"][-1] + 2 * call["value"][-1])
