@@ -1,0 +1,181 @@
+// The mask's gradient. A block owns one tile of it, and sums in registers the gradients of all the
+// tiles of scores that the mask broadcasts it to.
+#pragma once
+
+#include "cuda/efficient/weights.cuh"
+#include "cuda/runtime.cuh"
+
+namespace sdpa_ext::cuda::efficient {
+
+// A position or an extent among the tiles of scores.
+struct TileIndex {
+  unsigned batch, head, query, key;
+
+  SDPA_HOST_DEVICE int64_t count() const { return int64_t{batch} * head * query * key; }
+
+  SDPA_DEVICE TileIndex position(unsigned flat) const {
+    return {flat / key / query / head, flat / key / query % head, flat / key % query, flat % key};
+  }
+};
+
+// Each dim is either kept or summed, and has extent 1 in the other. Where the kept tiles are too
+// few to fill the chip, several blocks share one: each sums a run of the addends into a float32
+// copy of the gradient, and a second kernel adds the copies in order.
+struct MaskPlan {
+  TileIndex kept;
+  TileIndex summed;
+  unsigned shares;
+  unsigned run;      // Addends in a share.
+  int64_t elements;  // Of the gradient.
+  float* copies;     // Null when there is one share.
+};
+
+template <class Element>
+SDPA_DEVICE void store_mask_gradient(const ScoreTensor& gradient, int64_t offset, float value) {
+  if (gradient.dtype == DType::Float32) {
+    static_cast<float*>(gradient.data)[offset] = value;
+  } else {
+    static_cast<Element*>(gradient.data)[offset] = static_cast<Element>(value);
+  }
+}
+
+// Writes the block's tile by way of shared memory, where it is summed along queries or keys if the
+// mask broadcasts there.
+template <class Shape>
+SDPA_DEVICE void store_mask_tile(const Arguments& arguments, const MaskPlan& plan, TileIndex own,
+                                 unsigned share, Warp<Shape> warp, Scores<Shape>& sums) {
+  using Row = float[Shape::kColumns + 1];
+  static_assert(Shape::kRows * sizeof(Row) <= Shape::kConfig.shared_memory());
+  Row* const staged = reinterpret_cast<Row*>(shared_memory());
+  __syncthreads();
+  if (warp.slice() == 0) {
+    Site<Shape>::for_each_strip([&](int strip) {
+      const tile::Placement<false> place{warp.first_row() + 16 * strip, 0};
+      sums[strip].for_each(
+          [&](float& x, int half, int slot) { staged[place.row(half)][place.column(slot)] = x; });
+    });
+  }
+  __syncthreads();
+
+  const ScoreTensor& gradient = arguments.gradients.mask;
+  const int first_query = own.query * Shape::kRows;
+  const int first_key = own.key * Shape::kColumns;
+  int rows = lesser(arguments.problem.query_length - first_query, Shape::kRows);
+  int columns = lesser(arguments.problem.key_length - first_key, Shape::kColumns);
+  const int thread = threadIdx.x;
+  if (gradient.key_stride == 0) {
+    if (thread < rows) {
+      for (int column = 1; column < columns; ++column) staged[thread][0] += staged[thread][column];
+    }
+    columns = 1;
+    __syncthreads();
+  }
+  if (gradient.query_stride == 0) {
+    if (thread < columns) {
+      for (int row = 1; row < rows; ++row) staged[0][thread] += staged[row][thread];
+    }
+    rows = 1;
+    __syncthreads();
+  }
+
+  const int column = thread % Shape::kColumns;
+  if (column >= columns) return;
+  for (int row = thread / Shape::kColumns; row < rows; row += Shape::kThreads / Shape::kColumns) {
+    const int64_t at = gradient.offset(own.batch, own.head, first_query + row, first_key + column);
+    if (plan.copies != nullptr) {
+      plan.copies[share * plan.elements + at] = staged[row][column];
+    } else {
+      store_mask_gradient<typename Shape::Element>(gradient, at, staged[row][column]);
+    }
+  }
+}
+
+// Every addend has operands of its own, so nothing is streamed: neighbouring blocks hide the loads.
+template <class Shape>
+__global__ __launch_bounds__(Shape::kThreads, Shape::kNeighbours) void efficient_mask_kernel(
+    const __grid_constant__ Arguments arguments, const MaskPlan plan) {
+  const Problem& problem = arguments.problem;
+  const unsigned kept_tiles = plan.kept.count();
+  const TileIndex own = plan.kept.position(blockIdx.x % kept_tiles);
+  const unsigned share = blockIdx.x / kept_tiles;
+  const unsigned end = lesser<unsigned>((share + 1) * plan.run, plan.summed.count());
+  const Warp<Shape> warp;
+  Scores<Shape> sums = {};
+
+  for (unsigned addend = share * plan.run; addend < end; ++addend) {
+    const TileIndex other = plan.summed.position(addend);
+    const int batch = own.batch + other.batch;
+    const int head = own.head + other.head;
+    const int first_query = (own.query + other.query) * Shape::kRows;
+    const int first_key = (own.key + other.key) * Shape::kColumns;
+    const Work work{batch, head, first_query, sequence_of(problem, batch)};
+    const Step step = classify_tile(arguments, work, warp, head, first_key);
+    if (!step.is(Step::kExists)) continue;
+
+    Pipeline<Shape> pipeline(arguments, work, warp);
+    const Stage<Shape> stage{0};
+    __syncthreads();
+    pipeline.start(step);
+    pipeline.await(stage);
+    if (!step.is(Step::kSeen)) continue;
+
+    Scores<Shape> weights, gradients;
+    differentiate_tile(weights, gradients, pipeline, stage, {problem, work, warp, step});
+    Site<Shape>::for_each_strip([&](int strip) {
+      sums[strip].for_each([&](float& x, int half, int slot) { x += gradients[strip](half, slot); });
+    });
+  }
+  store_mask_tile(arguments, plan, own, share, warp, sums);
+}
+
+template <class Element>
+__global__ void efficient_mask_sum_kernel(const ScoreTensor gradient, const MaskPlan plan) {
+  const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (at >= plan.elements) return;
+  float sum = 0.f;
+  for (unsigned share = 0; share < plan.shares; ++share) {
+    sum += plan.copies[share * plan.elements + at];
+  }
+  store_mask_gradient<Element>(gradient, at, sum);
+}
+
+inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gradient,
+                                   const Config& config, const Hardware& hardware) {
+  MaskPlan plan{};
+  plan.elements = 1;
+  const auto assign = [&](unsigned TileIndex::* dim, int64_t stride, int size, int tile_size) {
+    const unsigned tiles = ceil_div(size, tile_size);
+    plan.kept.*dim = stride != 0 ? tiles : 1;
+    plan.summed.*dim = stride != 0 ? 1 : tiles;
+    plan.elements *= stride != 0 ? size : 1;
+  };
+  assign(&TileIndex::batch, gradient.batch_stride, problem.batch, 1);
+  assign(&TileIndex::head, gradient.head_stride, problem.heads, 1);
+  assign(&TileIndex::query, gradient.query_stride, problem.query_length, config.rows);
+  assign(&TileIndex::key, gradient.key_stride, problem.key_length, config.columns);
+
+  // The copies hold at most a tile for each block that the chip runs at once: a few megabytes.
+  const unsigned places = hardware.multiprocessors * config.neighbours;
+  const unsigned addends = checked_block_count(plan.summed.count());
+  plan.run = ceil_div(addends, greater(places / checked_block_count(plan.kept.count()), 1u));
+  plan.shares = ceil_div(addends, plan.run);
+  return plan;
+}
+
+template <class Shape>
+  requires(Shape::kConfig.pass == Pass::MaskGradient)
+void launch_pass(const Arguments& arguments, Context& context) {
+  const ScoreTensor& gradient = arguments.gradients.mask;
+  MaskPlan plan = plan_mask_gradient(arguments.problem, gradient, Shape::kConfig, context.hardware);
+  if (plan.shares > 1) plan.copies = context.allocate<float>(plan.shares * plan.elements);
+  const unsigned blocks = plan.shares * plan.kept.count();
+  launch<efficient_mask_kernel<Shape>>({blocks, Shape::kThreads, Shape::kConfig.shared_memory()},
+                                       context, arguments, plan);
+  if (plan.shares == 1) return;
+  constexpr int kThreads = 128;
+  const unsigned sum_blocks = ceil_div<int64_t>(plan.elements, kThreads);
+  launch<efficient_mask_sum_kernel<typename Shape::Element>>({sum_blocks, kThreads}, context,
+                                                             gradient, plan);
+}
+
+}  // namespace sdpa_ext::cuda::efficient
