@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+
 from layouts import arrange
 
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -207,3 +208,21 @@ def grid(*groups):
     pairs = dict.fromkeys((k, case) for kernels, cases in groups for k in kernels for case in cases)
     values = [pytest.param(k, case, id=f"{k.name}-{case}", marks=k.marks) for k, case in pairs]
     return pytest.mark.parametrize("kernel, case", values, indirect=["kernel"])
+
+
+def tensors(device, dtype, query, key, value=None, mask=None):
+    """Arguments with normal tensors of these shapes, all needing gradients."""
+    shapes = {"query": query, "key": key, "value": value or key, "attn_mask": mask}
+    generator = seeded(device)
+    return {
+        name: normal(shape, dtype, generator).requires_grad_()
+        for name, shape in shapes.items()
+        if shape is not None
+    }
+
+
+def without_gradients(arguments, but=()):
+    return {
+        name: x.detach() if torch.is_tensor(x) and name not in but else x
+        for name, x in arguments.items()
+    }

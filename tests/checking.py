@@ -1,6 +1,7 @@
 """Runs a call forward and backward on one kernel, and judges all that it returns."""
 
 import torch
+
 from comparison import assert_accurate, differentiable, results_of
 from kernels import assert_launches
 

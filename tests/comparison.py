@@ -10,8 +10,9 @@
 
 import math
 
-import reference
 import torch
+
+import reference
 
 GRADIENT_NAMES = {
     "query": "dq",
@@ -69,7 +70,8 @@ def assert_accurate(results, arguments, grad_out=None, grad_lse=None, *, cancell
 
     dtypes = {"out": dtype, "lse": torch.promote_types(dtype, torch.float32)}
     dtypes |= {name: tensor.dtype for name, tensor in differentiable(arguments).items()}
-    assert {name: x.dtype for name, x in results.items()} == {x: dtypes[x] for x in results}
+    for name, result in results.items():
+        assert result.dtype == dtypes[name], f"{name} is {result.dtype}, expected {dtypes[name]}"
 
     def faults(terms):
         found = (
@@ -91,7 +93,7 @@ def assert_accurate(results, arguments, grad_out=None, grad_lse=None, *, cancell
 def assert_identical(results, expected):
     """Fails unless two dicts of results agree bit for bit."""
     __tracebackhide__ = True
-    assert results.keys() == expected.keys()
+    assert results.keys() == expected.keys(), f"{[*results]} and {[*expected]}"
     lines = []
     for name, result in results.items():
         differs = (result != expected[name]) & ~(result.isnan() & expected[name].isnan())

@@ -6,9 +6,8 @@ import os
 import pytest
 import torch
 
-pytest.register_assert_rewrite("checking", "comparison", "kernels")
-
 import comparison
+from cases import BF16, DTYPE_NAMES, FP16, FP32
 from kernels import KERNELS
 from sdpa_ext import _C
 
@@ -90,4 +89,9 @@ def route(request):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[BF16, FP16, FP32], ids=DTYPE_NAMES.get)
+def dtype(request):
     return request.param

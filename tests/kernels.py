@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 
 import pytest
-import sdpa_ext
 import torch
 import torch.nn.functional as F
-from sdpa_ext import _C
 
-# The decode kernel may take the forward of a call with at most this many queries.
-FEW_QUERIES = 16
+import sdpa_ext
+from sdpa_ext import _C
 
 
 @contextlib.contextmanager
@@ -103,7 +101,9 @@ class Kernel:
         else:
             kernels = {"flash"}
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
-        return kernels | {"decode"} if queries <= FEW_QUERIES else kernels
+        keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
+        few_queries = queries <= (64 if keys >= 1024 else 16)
+        return kernels | {"decode"} if few_queries else kernels
 
 
 FLASH = Kernel("flash", "flash", "cuda")

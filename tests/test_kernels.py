@@ -7,8 +7,19 @@ the file: `pytest tests/test_kernels.py -x -k "flash and bf16 and d128 and not m
 import itertools
 
 import pytest
-import torch
-from cases import BF16, FP16, FP32, FP64, MASK_FORMS, SKIPPABLE_PATTERNS, Case, Mask, grid
+
+from cases import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    MASK_FORMS,
+    SKIPPABLE_PATTERNS,
+    Case,
+    Mask,
+    grid,
+    without_gradients,
+)
 from checking import check
 from kernels import CPU, CUDA_KERNELS, EFFICIENT, FLASH, PORTABLE, limited_hardware
 
@@ -46,8 +57,7 @@ def test_one_tile(kernel, case):
 
 @grid(*everywhere(both_ways(Case(batch=1, heads=1, queries=512, keys=512)), dtypes=HALVES))
 def test_forward_alone(kernel, case):
-    arguments = case.arguments(kernel.device)
-    check(kernel, {k: x.detach() if torch.is_tensor(x) else x for k, x in arguments.items()})
+    check(kernel, without_gradients(case.arguments(kernel.device)))
 
 
 WHOLE_TILES = both_ways(
@@ -63,7 +73,7 @@ def test_whole_tiles(kernel, case):
 
 
 LENGTHS = [(17, 19), (49, 49), (63, 65), (65, 63), (127, 129), (129, 127), (197, 197), (193, 385)]
-LENGTHS += [(600, 77), (33, 1031), (577, 577)]
+LENGTHS += [(600, 77), (67, 1031), (577, 577)]
 
 
 @grid(*everywhere(both_ways(*(Case(queries=n, keys=s) for n, s in LENGTHS)), dtypes=[FP16]))
@@ -194,12 +204,13 @@ def test_alignments(kernel, case):
 
 
 def skippable(forms, **options):
-    shapes = {"padding": "B11S", "documents": "11LS", "band": "11LS", "blocks": "BHLS"}
+    shapes = {"padding": "B11S", "documents": "11LS", "band": "11LS"}
     masks = [
         Mask(form, pattern, shapes.get(pattern, "B1LS"), gradient=form == "bias")
         for form in forms
         for pattern in SKIPPABLE_PATTERNS
     ]
+    masks.append(Mask("bool", "blocks", "BHLS"))
     return masked(masks, **{"queries": 700, "keys": 700} | options)
 
 

@@ -1,0 +1,123 @@
+"""What every later release must keep: the op schemas, and programs saved by earlier ones.
+
+A schema may gain a keyword-only argument with a default, at its end. Nothing else may change.
+Each file in saved_programs/ is `EveryOp` as one release exported it; never rewrite one.
+`PYTHONPATH=tests python tests/integration/test_compatibility.py` adds the current release's.
+"""
+
+import pytest
+import torch
+from cases import FP32, Case, Mask
+from comparison import assert_accurate
+from kernels import assert_launches
+from target import HERE
+
+import sdpa_ext
+
+OPTIONS = (
+    "float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False, "
+    'str alignment="upper_left", int[2] window_size=-1, float? softcap=None, '
+    "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? key_lengths=None"
+)
+TENSORS = "Tensor query, Tensor key, Tensor value"
+RESULTS = "(Tensor out, Tensor lse)"
+CALL = (
+    f"{TENSORS}, Tensor? attn_mask, Tensor? alibi_slopes, Tensor? sinks, Tensor? key_lengths, "
+    "Tensor? cu_seq_q, Tensor? cu_seq_k, SymInt max_q, SymInt max_k, float dropout_p, "
+    "float? scale, float softcap, int window_left, int window_right, bool lower_right, str family"
+)
+SCHEMAS = {
+    "flash_attention": f"({TENSORS}, Tensor? attn_mask=None, {OPTIONS}) -> {RESULTS}",
+    "efficient_attention": f"({TENSORS}, Tensor? attn_mask=None, {OPTIONS}) -> {RESULTS}",
+    "varlen_attention": (
+        f"({TENSORS}, Tensor cu_seq_q, Tensor cu_seq_k, SymInt max_q, SymInt max_k, {OPTIONS}, "
+        f'str backend="auto") -> {RESULTS}'
+    ),
+    "_forward": f"({CALL}) -> (Tensor out, Tensor lse, Tensor statistics, Tensor random_state)",
+    "_backward": (
+        f"({CALL}, Tensor out, Tensor statistics, Tensor random_state, Tensor grad_out, "
+        "Tensor? grad_lse, bool mask_needs_grad) -> "
+        "(Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_attn_mask)"
+    ),
+}
+NEVER_SAVED = {"_explain"}
+
+
+def test_every_op_is_pinned():
+    names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
+    assert {op for namespace, _, op in names if namespace == "sdpa_ext"} == {*SCHEMAS, *NEVER_SAVED}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_schema(name):
+    assert str(getattr(torch.ops.sdpa_ext, name).default._schema) == f"sdpa_ext::{name}{SCHEMAS[name]}"
+
+
+SAVED = HERE / "saved_programs"
+DENSE = Case(FP32, head_dim=8, queries=6, keys=9, heads=4, kv_heads=2, mask=Mask(shape="HLS"))
+CONSTANTS = {
+    "is_causal": True,
+    "enable_gqa": True,
+    "scale": 0.5,
+    "alignment": "lower_right",
+    "window_size": (4, 0),
+    "softcap": 2.0,
+}
+
+
+class EveryOp(torch.nn.Module):
+    def forward(self, dense, per_head, key_lengths, ragged, grad_out):
+        ops = torch.ops.sdpa_ext
+        options = CONSTANTS | per_head
+        call = (*dense.values(), *per_head.values(), key_lengths, None, None, 0, 0)
+        call = (*call, 0.0, 0.5, 2.0, 4, 0, True, "flash")
+        out, lse, statistics, random_state = ops._forward(*call)
+        return {
+            "flash": ops.flash_attention(**dense, **options, key_lengths=key_lengths),
+            "efficient": ops.efficient_attention(**dense, enable_gqa=True),
+            "varlen": ops.varlen_attention(**ragged, max_q=16, max_k=16, **options),
+            "forward": (out, lse),
+            "backward": ops._backward(*call, out, statistics, random_state, grad_out, None, True),
+        }
+
+
+def inputs():
+    dense, ragged = DENSE.arguments("cpu"), DENSE.ragged_arguments("cpu", (2, 0, 5), (3, 1, 7))
+    return (
+        {name: dense[name].requires_grad_() for name in ("query", "key", "value", "attn_mask")},
+        {"alibi_slopes": torch.linspace(0.1, 0.4, 4), "sinks": torch.linspace(-1, 2, 4)},
+        torch.tensor([9, 7], dtype=torch.int32),
+        {name: x for name, x in ragged.items() if torch.is_tensor(x)},
+        torch.linspace(-1, 1, 2 * 4 * 6 * 8).view(2, 4, 6, 8),
+    )
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_a_saved_program_loads_and_runs(release):
+    program = torch.export.load(SAVED / f"{release}.pt2")
+    held = {str(node.target) for node in program.graph.nodes}
+    assert held >= {f"sdpa_ext.{name}.default" for name in SCHEMAS}
+
+    dense, per_head, key_lengths, ragged, grad_out = given = inputs()
+    with assert_launches("forward", "backward"), torch.no_grad():
+        results = program.module()(*given)
+
+    full = dense | CONSTANTS | per_head | {"key_lengths": key_lengths}
+    for name, arguments in {
+        "flash": full,
+        "efficient": dense | {"enable_gqa": True},
+        "varlen": ragged | CONSTANTS | per_head | {"max_q": 16, "max_k": 16},
+        "forward": full,
+    }.items():
+        assert_accurate(dict(zip(("out", "lse"), results[name], strict=True)), arguments)
+    gradients = dict(zip(("dq", "dk", "dv", "dmask"), results["backward"], strict=True))
+    assert_accurate(gradients, full, grad_out)
+
+
+if __name__ == "__main__":
+    torch.fx.config.do_not_emit_stack_traces = True  # They would name this machine's paths.
+    with torch.no_grad():
+        exported = torch.export.export(EveryOp(), inputs())
+    exported.example_inputs = None
+    with open(SAVED / f"{sdpa_ext.__version__}.pt2", "xb") as file:
+        torch.export.save(exported, file)
