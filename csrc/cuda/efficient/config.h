@@ -43,7 +43,8 @@ struct Config {
 
   // A float32 tile is followed by a factor for each row.
   constexpr int tile_bytes(int tile_rows) const {
-    return tile_rows * dim * element_bytes + (element_bytes == 4 ? round_up(tile_rows * 4, 128) : 0);
+    return tile_rows * dim * element_bytes +
+           (element_bytes == 4 ? round_up(tile_rows * 4, 128) : 0);
   }
 
   // Shared memory holds the resident tiles, the stages, the queries' terms, and the partial scores

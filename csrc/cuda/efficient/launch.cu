@@ -1,6 +1,5 @@
 // The entry points, and the short kernel that opens a backward.
 #include "cuda/efficient/grid.h"
-#include "cuda/mask/uncovered_rows.h"
 #include "cuda/runtime.cuh"
 #include "cuda/tile/softmax.cuh"
 
@@ -37,7 +36,8 @@ __global__ __launch_bounds__(kThreads) void efficient_terms_kernel(
     const Chunk<Element> grad_out = chunks_of(arguments.gradients.out)[chunk];
 #pragma unroll
     for (int i = 0; i < Chunk<Element>::kSize; ++i) {
-      delta = fmaf(static_cast<float>(out.values[i]), static_cast<float>(grad_out.values[i]), delta);
+      delta =
+          fmaf(static_cast<float>(out.values[i]), static_cast<float>(grad_out.values[i]), delta);
     }
   }
   delta = tile::quad_sum(delta);
@@ -77,7 +77,6 @@ void with_element_type(DType dtype, Visitor visit) {
 
 void efficient_forward(const Problem& problem, const Outputs& outputs, Context& context) {
   using namespace efficient;
-  clear_uncovered_rows(problem, outputs, context);
   const Arguments arguments{problem, summarize_mask(problem, context), outputs};
   with_element_type(problem.dtype, [&]<class Element>(Element) {
     run_pass<Pass::Forward, Element>(arguments, context);
@@ -87,7 +86,6 @@ void efficient_forward(const Problem& problem, const Outputs& outputs, Context& 
 void efficient_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                         Context& context) {
   using namespace efficient;
-  clear_uncovered_rows(problem, gradients, context);
   const Arguments arguments{problem, summarize_mask(problem, context), outputs, gradients,
                             context.allocate<QueryTerms>(problem.row_count())};
   with_element_type(problem.dtype,

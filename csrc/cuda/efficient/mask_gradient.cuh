@@ -122,7 +122,8 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kNeighbours) void efficient
     Scores<Shape> weights, gradients;
     differentiate_tile(weights, gradients, pipeline, stage, {problem, work, warp, step});
     Site<Shape>::for_each_strip([&](int strip) {
-      sums[strip].for_each([&](float& x, int half, int slot) { x += gradients[strip](half, slot); });
+      sums[strip].for_each(
+          [&](float& x, int half, int slot) { x += gradients[strip](half, slot); });
     });
   }
   store_mask_tile(arguments, plan, own, share, warp, sums);

@@ -162,9 +162,8 @@ SDPA_DEVICE void sum_over_slices(Warp<Shape> warp, Partial&... partial_scores) {
       (visit_all(partial_scores), ...);
     };
 
-    for_each_four([&](float* x, int at) {
-      team[warp.slice() * kWarpQuads + at] = {x[0], x[1], x[2], x[3]};
-    });
+    for_each_four(
+        [&](float* x, int at) { team[warp.slice() * kWarpQuads + at] = {x[0], x[1], x[2], x[3]}; });
     __barrier_sync_count(1 + warp.team(), 32 * Shape::kSlices);
     for_each_four([&](float* x, int at) {
       // Two addends commute, so a pair of warps need only read each other's.
@@ -209,7 +208,8 @@ struct Weights {
         const float second = fragment.values[2 * pair + 1];
         auto& parts = squares[strip][pair / 4].parts;
         if constexpr (Shape::kSplit) {
-          split_pair(first, second, scales[pair % 2], parts[kHigh][pair % 4], parts[kLow][pair % 4]);
+          split_pair(first, second, scales[pair % 2], parts[kHigh][pair % 4],
+                     parts[kLow][pair % 4]);
         } else {
           parts[0][pair % 4] = ptx::pack<typename Shape::Element>(first, second);
         }

@@ -73,7 +73,7 @@ class SharedTile {
                               : kRowsPerWarp >= 4 && Shape::kDim <= 256 ? 4
                                                                         : 2;
       __syncwarp();
-#pragma unroll(kRowsPerWarp * Shape::kDim <= 1024 ? kRowsPerWarp / kAtOnce : 1)
+#pragma unroll(kRowsPerWarp* Shape::kDim <= 1024 ? kRowsPerWarp / kAtOnce : 1)
       for (int row = 0; row < kRowsPerWarp; row += kAtOnce) {
         split_rows<kAtOnce>(threadIdx.x / 32 * kRowsPerWarp + row);
       }

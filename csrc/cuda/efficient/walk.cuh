@@ -63,7 +63,8 @@ SDPA_DEVICE Step classify_tile(const Arguments& arguments, const Work& work, War
 }
 
 // Goes through the band's tiles in order, in a transposed pass once for each query head of the
-// group. A warp classifies 32 of them at a time, one to a lane, so hidden ones cost next to nothing.
+// group. A warp classifies 32 of them at a time, one to a lane, so hidden ones cost next to
+// nothing.
 template <class Shape>
 class Walk {
  public:
@@ -84,9 +85,9 @@ class Walk {
  private:
   SDPA_DEVICE bool classify_more() {
     const Interval rows{work_.first_row, work_.first_row + Shape::kRows};
-    const Interval tiles = tiles_covering(
-        Shape::kTransposed ? work_.sequence.queries_seeing(rows) : work_.sequence.keys_seen_by(rows),
-        Shape::kColumns);
+    const Interval tiles = tiles_covering(Shape::kTransposed ? work_.sequence.queries_seeing(rows)
+                                                             : work_.sequence.keys_seen_by(rows),
+                                          Shape::kColumns);
     const unsigned heads = Shape::kTransposed ? arguments_.problem.group_size() : 1;
     const unsigned count = tiles.size();
     if (classified_ >= heads * count) return false;

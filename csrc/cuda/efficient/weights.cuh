@@ -121,11 +121,11 @@ SDPA_DEVICE void differentiate_with_options(Scores<Shape>& scores, Scores<Shape>
     const uint32_t threshold = dropout_threshold(problem.dropout.probability);
     const float gain = dropout_gain(problem.dropout.probability);
     site.for_each_strip([&](int strip) {
-      tile::for_each_dropout<Shape::kColumns>(
-          site.place(strip), stream, threshold, [&](bool kept, int half, int slot) {
-            gradients[strip](half, slot) *= kept ? gain : 0.f;
-            if (!kept) dropped[strip] |= bit(half, slot);
-          });
+      tile::for_each_dropout<Shape::kColumns>(site.place(strip), stream, threshold,
+                                              [&](bool kept, int half, int slot) {
+                                                gradients[strip](half, slot) *= kept ? gain : 0.f;
+                                                if (!kept) dropped[strip] |= bit(half, slot);
+                                              });
     });
   }
   for_each_score([](float&, float& gradient, const QueryTerms& query) { gradient -= query.delta; });

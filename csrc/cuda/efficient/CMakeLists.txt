@@ -1,0 +1,10 @@
+# A source file for each pass and element type, so that they compile side by side.
+set(sources launch.cu)
+foreach(pass Forward QueryGradient KeyValueGradient MaskGradient)
+  foreach(element __half __nv_bfloat16 float)
+    set(source "${CMAKE_CURRENT_BINARY_DIR}/${pass}_${element}.cu")
+    configure_file(pass.cu.in "${source}" @ONLY)
+    list(APPEND sources "${source}")
+  endforeach()
+endforeach()
+sdpa_ext_add_kernels(efficient_kernels SOURCES ${sources})

@@ -1,0 +1,83 @@
+// The configurations that are compiled. A pass runs the first that covers the head dims and fits
+// the device. Each dim's last row fits the 99 KB of the smallest GPUs.
+#pragma once
+
+#include "cuda/efficient/config.h"
+
+namespace sdpa_ext::cuda::efficient {
+
+// clang-format off
+inline constexpr Config kTable[] = {
+  //                            bytes   rows    warp rows  stages
+  //                               dim     columns  slices   neighbours
+  {Pass::Forward,               2,  64, 128, 64, 32, 1, 2, 2, Home::Registers},
+  {Pass::Forward,               2, 128, 128, 64, 32, 1, 2, 2},
+  {Pass::Forward,               2, 256,  64, 32, 16, 1, 2, 2},
+  {Pass::Forward,               2, 512,  64, 32, 16, 2, 2, 1},
+  {Pass::Forward,               2, 512,  32, 16, 16, 2, 1, 2},
+  {Pass::Forward,               4,  32,  64, 64, 16, 1, 2, 3, Home::Registers},
+  {Pass::Forward,               4,  64, 128, 32, 32, 1, 2, 2},
+  {Pass::Forward,               4, 128, 128, 32, 16, 1, 2, 1, Home::Registers},
+  {Pass::Forward,               4, 256,  32, 16, 16, 2, 1, 2},
+  {Pass::Forward,               4, 512,  16, 16, 16, 4, 2, 1, Home::Registers},
+  {Pass::Forward,               4, 512,  16, 16, 16, 4, 1, 2, Home::Registers},
+
+  {Pass::QueryGradient,         2,  64, 128, 32, 32, 1, 2, 2, Home::Registers},
+  {Pass::QueryGradient,         2, 128,  64, 64, 16, 1, 2, 2, Home::Registers},
+  {Pass::QueryGradient,         2, 256, 128, 32, 16, 1, 2, 1},
+  {Pass::QueryGradient,         2, 256,  64, 16, 16, 1, 2, 2},
+  {Pass::QueryGradient,         2, 512,  32, 16, 16, 4, 2, 1, Home::Registers},
+  {Pass::QueryGradient,         4,  32,  64, 32, 16, 1, 2, 3, Home::Registers},
+  {Pass::QueryGradient,         4,  64,  64, 32, 16, 1, 2, 2, Home::Registers},
+  {Pass::QueryGradient,         4, 128, 128, 32, 16, 1, 2, 1},
+  {Pass::QueryGradient,         4, 128,  64, 16, 16, 1, 1, 2},
+  {Pass::QueryGradient,         4, 256,  32, 16, 16, 4, 2, 1, Home::Registers},
+  {Pass::QueryGradient,         4, 512,  16, 16, 16, 8, 1, 1, Home::Registers},
+
+  {Pass::KeyValueGradient,      2,  64, 128, 32, 32, 1, 2, 2},
+  {Pass::KeyValueGradient,      2, 128,  64, 32, 16, 1, 2, 2},
+  {Pass::KeyValueGradient,      2, 256,  64, 32, 16, 2, 2, 1},
+  {Pass::KeyValueGradient,      2, 256,  32, 16, 16, 2, 2, 2},
+  {Pass::KeyValueGradient,      2, 512,  32, 32, 16, 4, 2, 1},
+  {Pass::KeyValueGradient,      2, 512,  16, 16, 16, 4, 1, 2},
+  {Pass::KeyValueGradient,      4,  32,  64, 32, 16, 1, 2, 3, Home::Registers},
+  {Pass::KeyValueGradient,      4,  64,  64, 32, 16, 1, 2, 2},
+  {Pass::KeyValueGradient,      4, 128, 128, 32, 16, 1, 2, 1},
+  {Pass::KeyValueGradient,      4, 128,  64, 16, 16, 1, 1, 2},
+  {Pass::KeyValueGradient,      4, 256,  32, 16, 16, 4, 2, 1, Home::Registers},
+  {Pass::KeyValueGradient,      4, 512,  16, 16, 16, 8, 1, 1, Home::Registers},
+
+  {Pass::MaskGradient,          2,  64,  64, 64, 16, 1, 1, 3},
+  {Pass::MaskGradient,          2, 128,  64, 64, 16, 1, 1, 3},
+  {Pass::MaskGradient,          2, 256,  32, 16, 16, 2, 1, 3},
+  {Pass::MaskGradient,          2, 512,  16, 16, 16, 4, 1, 2},
+  {Pass::MaskGradient,          4,  32,  64, 64, 16, 1, 1, 3},
+  {Pass::MaskGradient,          4,  64,  64, 64, 16, 1, 1, 3},
+  {Pass::MaskGradient,          4, 128,  64, 16, 16, 1, 1, 2},
+  {Pass::MaskGradient,          4, 256,  16, 16, 16, 4, 1, 2},
+  {Pass::MaskGradient,          4, 512,  16, 16, 16, 8, 1, 1, Home::Registers},
+};
+// clang-format on
+
+constexpr int kLeastSharedMemory = 99 << 10;
+
+constexpr bool serves(const Config& config, Pass pass, int element_bytes, int dim,
+                      int shared_memory) {
+  return config.pass == pass && config.element_bytes == element_bytes && dim <= config.dim &&
+         config.shared_memory() <= shared_memory;
+}
+
+constexpr bool every_dim_fits_every_gpu() {
+  for (const Config& wanted : kTable) {
+    bool fits = false;
+    for (const Config& config : kTable) {
+      fits |= config.dim == wanted.dim &&
+              serves(config, wanted.pass, wanted.element_bytes, wanted.dim, kLeastSharedMemory);
+    }
+    if (!fits) return false;
+  }
+  return true;
+}
+static_assert(every_dim_fits_every_gpu());
+
+}  // namespace sdpa_ext::cuda::efficient
