@@ -27,28 +27,34 @@ target_include_directories(sdpa_ext_common INTERFACE csrc "${PROJECT_BINARY_DIR}
 target_compile_definitions(sdpa_ext_common INTERFACE $<$<BOOL:${SDPA_EXT_DEBUG}>:SDPA_EXT_DEBUG>)
 target_compile_options(sdpa_ext_common INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
+# The only host file that knows which CUDA kernels are built, so a compiler cache shares the rest.
+add_library(gpu_bridge OBJECT csrc/torch/gpu.cpp)
+target_link_libraries(gpu_bridge PRIVATE sdpa_ext_common sdpa_ext_torch)
+list(JOIN SDPA_EXT_CUDA_ARCHITECTURES " " architectures)
+target_compile_definitions(gpu_bridge PRIVATE "SDPA_EXT_CUDA_ARCHITECTURES=\"${architectures}\"")
+
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/portable/*.cpp csrc/torch/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "/gpu\\.cpp$")
 Python_add_library(_C MODULE WITH_SOABI ${host_sources})
-target_link_libraries(_C PRIVATE sdpa_ext_common sdpa_ext_torch)
+target_link_libraries(_C PRIVATE gpu_bridge sdpa_ext_common sdpa_ext_torch)
 target_link_options(_C PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL)
-string(REPLACE ";" "\\;" architectures "${SDPA_EXT_CUDA_ARCHITECTURES}")
-target_compile_definitions(_C PRIVATE "SDPA_EXT_CUDA_ARCHITECTURES=\"${architectures}\"")
 
 if(SDPA_EXT_CUDA_ARCHITECTURES)
   include(cmake/cuda.cmake)
-  target_compile_definitions(_C PRIVATE SDPA_EXT_WITH_CUDA)
-  target_link_libraries(_C PRIVATE sdpa_ext_torch_cuda sdpa_ext_cuda_runtime)
+  target_compile_definitions(gpu_bridge PRIVATE SDPA_EXT_WITH_CUDA)
+  target_link_libraries(gpu_bridge PRIVATE sdpa_ext_cuda_runtime)
+  target_link_libraries(_C PRIVATE sdpa_ext_torch_cuda)
   foreach(folder efficient decode mask)
     sdpa_ext_add_kernel_folder(${folder})
   endforeach()
   if("90a" IN_LIST SDPA_EXT_CUDA_ARCHITECTURES)
-    target_compile_definitions(_C PRIVATE SDPA_EXT_WITH_FLASH)
+    target_compile_definitions(gpu_bridge PRIVATE SDPA_EXT_WITH_FLASH)
     sdpa_ext_add_kernel_folder(flash ARCHITECTURES 90a)
   endif()
 endif()
 
 # The package reads this before it loads _C, which would not load into another torch.
-file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${torch_version} ${SDPA_EXT_CUDA_ARCHITECTURES}\n")
+file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${torch_version} ${architectures}\n")
 
 # torch is imported first and has loaded its libraries, so _C needs no search path.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

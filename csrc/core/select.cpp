@@ -48,7 +48,7 @@ const char* name_of(Kernel kernel) {
 Build Build::of(std::string_view architectures) {
   Build build;
   while (!architectures.empty()) {
-    const std::string_view entry = architectures.substr(0, architectures.find(';'));
+    const std::string_view entry = architectures.substr(0, architectures.find(' '));
     architectures.remove_prefix(lesser(entry.size() + 1, architectures.size()));
     int number = 0;
     std::from_chars(entry.data(), entry.data() + entry.size(), number);

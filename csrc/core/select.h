@@ -28,7 +28,7 @@ struct Build {
   int oldest_architecture = 0;  // 0 when it holds none.
   bool flash = false;
 
-  // From a list like "80;90a".
+  // From a list like "80 90a".
   static Build of(std::string_view architectures);
 
   bool runs_on(const Hardware& hardware) const {

@@ -17,9 +17,9 @@ inline at::ScalarType accumulator_of(at::ScalarType dtype) {
 struct Operands {
   Problem problem;  // Sizes and options; no pointer is set.
 
-  at::Tensor query, key, value;  // (batch, heads, rows, dim), with one batch entry when ragged.
-  at::Tensor mask;               // 4-D, and broadcasts to the scores.
-  at::Tensor alibi_slopes, sinks;                      // Dense, in the accumulator's dtype.
+  at::Tensor query, key, value;    // (batch, heads, rows, dim), with one batch entry when ragged.
+  at::Tensor mask;                 // 4-D, and broadcasts to the scores.
+  at::Tensor alibi_slopes, sinks;  // Dense, in the accumulator's dtype.
   at::Tensor key_lengths, query_offsets, key_offsets;  // Dense int32.
   at::Tensor random_state;
 

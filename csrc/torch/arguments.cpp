@@ -19,9 +19,10 @@ bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
 }
 
 bool broadcasts_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef target) {
-  return sizes.size() <= target.size() &&
-         std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(),
-                    [](const auto& size, const auto& to) { return is_one(size) || equal(size, to); });
+  return sizes.size() <= target.size() && std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(),
+                                                     [](const auto& size, const auto& to) {
+                                                       return is_one(size) || equal(size, to);
+                                                     });
 }
 
 bool divides(const c10::SymInt& divisor, const c10::SymInt& size) {
@@ -137,8 +138,8 @@ void check_key_lengths(const Call& call, const Shape& shape) {
 void check_like(const char* name, const Tensor& tensor, c10::SymIntArrayRef sizes,
                 at::ScalarType dtype, const Call& call) {
   check_placement(name, tensor, call.query);
-  REQUIRE(tensor.scalar_type() == dtype && same_sizes(tensor.sym_sizes(), sizes), name,
-          " must be ", dtype, " of shape ", sizes, ", but is ", tensor.scalar_type(), " of shape ",
+  REQUIRE(tensor.scalar_type() == dtype && same_sizes(tensor.sym_sizes(), sizes), name, " must be ",
+          dtype, " of shape ", sizes, ", but is ", tensor.scalar_type(), " of shape ",
           tensor.sym_sizes());
 }
 
@@ -182,8 +183,8 @@ Shape check_call(const Call& call) {
   check_rows("query", query, call);
   check_rows("key", call.key, call);
   check_rows("value", call.value, call);
-  REQUIRE(call.dropout_p >= 0 && call.dropout_p <= 1,
-          "dropout_p must be between 0 and 1, but is ", call.dropout_p);
+  REQUIRE(call.dropout_p >= 0 && call.dropout_p <= 1, "dropout_p must be between 0 and 1, but is ",
+          call.dropout_p);
   REQUIRE(call.softcap == 0 || (call.softcap >= FLT_MIN && call.softcap <= FLT_MAX),
           "softcap must be positive and finite in float32, or 0 for none, but is ", call.softcap);
 

@@ -15,12 +15,12 @@ Results dispatch(const char* name, const Call& call, const Rest&... rest) {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow(name, "")
                              .typed<std::remove_pointer_t<decltype(kKernel)>>();
-  auto [first, second, third, fourth] = op.call(
-      call.query, call.key, call.value, if_defined(call.mask), if_defined(call.alibi_slopes),
-      if_defined(call.sinks), if_defined(call.key_lengths), if_defined(call.query_offsets),
-      if_defined(call.key_offsets), call.max_queries, call.max_keys, call.dropout_p, call.scale,
-      call.softcap, call.window.left, call.window.right, call.window.lower_right,
-      name_of(call.family), rest...);
+  auto [first, second, third, fourth] =
+      op.call(call.query, call.key, call.value, if_defined(call.mask),
+              if_defined(call.alibi_slopes), if_defined(call.sinks), if_defined(call.key_lengths),
+              if_defined(call.query_offsets), if_defined(call.key_offsets), call.max_queries,
+              call.max_keys, call.dropout_p, call.scale, call.softcap, call.window.left,
+              call.window.right, call.window.lower_right, name_of(call.family), rest...);
   return {std::move(first), std::move(second), std::move(third), std::move(fourth)};
 }
 

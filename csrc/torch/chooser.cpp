@@ -121,12 +121,7 @@ void set_switch(Switch state) { the_switch = state; }
 
 std::optional<std::string> install_chooser() {
   const Chooser in_cuda_slot = reinterpret_cast<Chooser>(slots().cuda_dispatch_ptr);
-#ifdef SDPA_EXT_WITH_CUDA
-  const bool as_expected = in_cuda_slot == &at::native::_fused_sdp_choice_cuda;
-#else
-  const bool as_expected = true;
-#endif
-  if (!as_expected) {
+  if (!gpu::is_stock_chooser(slots().cuda_dispatch_ptr)) {
     return "PyTorch's CUDA backend chooser is not where this build expects it: another library has "
            "replaced it, or this release of PyTorch has moved it";
   }

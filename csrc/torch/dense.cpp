@@ -141,7 +141,9 @@ class Formula {
   }
 
   Tensor with_heads(const Tensor& tensor) const {
-    return shape_.ragged ? tensor.transpose(0, 1) : tensor.dim() == 2 ? tensor.unsqueeze(0) : tensor;
+    return shape_.ragged       ? tensor.transpose(0, 1)
+           : tensor.dim() == 2 ? tensor.unsqueeze(0)
+                               : tensor;
   }
 
   Tensor scores() {

@@ -22,7 +22,8 @@ struct Plan {
 
 Plan plan_for(const Operands& operands, Family family, Direction direction) {
   const at::Device device = operands.query.device();
-  Plan plan{device.is_cuda() ? gpu::describe(operands) : operands.problem, gpu::hardware_of(device),
+  Plan plan{device.is_cuda() ? gpu::describe(operands) : operands.problem,
+            gpu::hardware_of(device),
             {Kernel::Portable, "it was forced"}};
   if (probes.force_portable) return plan;
   gpu::warn_if_not_built_for(plan.hardware);

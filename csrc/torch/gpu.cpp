@@ -7,6 +7,7 @@
 #include "torch/probes.h"
 
 #ifdef SDPA_EXT_WITH_CUDA
+#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -133,8 +134,10 @@ Hardware read_hardware(int device) {
 
 }  // namespace
 
+const char* built_architectures() { return SDPA_EXT_CUDA_ARCHITECTURES; }
+
 const Build& this_build() {
-  static const Build build = Build::of(SDPA_EXT_CUDA_ARCHITECTURES);
+  static const Build build = Build::of(built_architectures());
   return build;
 }
 
@@ -171,6 +174,10 @@ void note_copies(const Operands& operands, const Problem& problem, CopyLog* log)
 
 #ifdef SDPA_EXT_WITH_CUDA
 
+bool is_stock_chooser(const void* function) {
+  return function == reinterpret_cast<const void*>(&at::native::_fused_sdp_choice_cuda);
+}
+
 Hardware hardware_of(at::Device device) {
   if (!device.is_cuda()) return {};
   static std::once_flag known[C10_COMPILE_TIME_MAX_GPUS];
@@ -179,7 +186,9 @@ Hardware hardware_of(at::Device device) {
   std::call_once(known[index], [&] { devices[index] = read_hardware(index); });
 
   Hardware hardware = devices[index];
-  const auto limit = [](int& figure, int most) { figure = most > 0 ? lesser(figure, most) : figure; };
+  const auto limit = [](int& figure, int most) {
+    figure = most > 0 ? lesser(figure, most) : figure;
+  };
   limit(hardware.multiprocessors, probes.multiprocessor_limit);
   limit(hardware.shared_memory, probes.shared_memory_limit);
   return hardware;
@@ -220,6 +229,8 @@ void backward(Kernel kernel, const Operands& operands, Problem problem, const Ha
 }
 
 #else
+
+bool is_stock_chooser(const void*) { return true; }
 
 // Without the CUDA runtime a GPU cannot be asked, and is taken for one that a rebuild would serve.
 Hardware hardware_of(at::Device device) { return {device.is_cuda() ? 80 : 0}; }

@@ -7,7 +7,14 @@ namespace sdpa_ext::gpu {
 
 // The architecture is 0 for any device but a CUDA GPU.
 Hardware hardware_of(at::Device device);
+
+// The CUDA kernels in this binary, as a list like "80 90a" and as what they can serve.
+const char* built_architectures();
 const Build& this_build();
+
+// Whether a function is PyTorch's own CUDA backend chooser. A build without CUDA cannot tell, and
+// says that it is.
+bool is_stock_chooser(const void* function);
 
 // Says, once, how to get the kernels that this build lacks for a GPU.
 void warn_if_not_built_for(const Hardware& hardware);

@@ -4,6 +4,7 @@
 #include <torch/version.h>
 
 #include "torch/chooser.h"
+#include "torch/gpu.h"
 #include "torch/probes.h"
 #include "torch/public_ops.h"
 
@@ -26,9 +27,8 @@ py::dict launch_counts() {
 py::dict build_info() {
   py::dict info;
   info["torch_version"] = TORCH_VERSION;
-  info["cuda_architectures"] =
-      py::str(SDPA_EXT_CUDA_ARCHITECTURES).attr("replace")(";", " ").attr("split")();
-  info["flash"] = Build::of(SDPA_EXT_CUDA_ARCHITECTURES).flash;
+  info["cuda_architectures"] = py::str(gpu::built_architectures()).attr("split")();
+  info["flash"] = gpu::this_build().flash;
   return info;
 }
 

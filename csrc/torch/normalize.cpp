@@ -20,7 +20,9 @@ int64_t heads_in(const Tensor& rows, const Shape& shape) {
   return size_from_end(rows, shape.ragged ? -2 : -3);
 }
 
-c10::IntArrayRef batch_dims(const Shape& shape) { return c10::asIntArrayRefUnchecked(shape.batch()); }
+c10::IntArrayRef batch_dims(const Shape& shape) {
+  return c10::asIntArrayRefUnchecked(shape.batch());
+}
 
 int64_t own_batch(const Tensor& tensor) {
   const int64_t count = greater<int64_t>(tensor.dim() - 3, 0);
@@ -108,7 +110,8 @@ Problem problem_of(const Call& call, const Shape& shape) {
   problem.batch = checked_size("the batch size of query", batch, INT32_MAX);
   problem.heads = checked_size("the heads of query", shape.heads().expect_int(), INT32_MAX);
   problem.kv_heads = std::lcm(heads_in(call.key, shape), heads_in(call.value, shape));
-  problem.query_length = checked_size("the length of query", shape.queries.expect_int(), kMaxLength);
+  problem.query_length =
+      checked_size("the length of query", shape.queries.expect_int(), kMaxLength);
   problem.key_length = checked_size("the length of key", shape.keys.expect_int(), kMaxLength);
   problem.head_dim = checked_size("the head dim of query", call.query.size(-1), kMaxLength);
   problem.value_dim = checked_size("the head dim of value", call.value.size(-1), kMaxLength);
@@ -190,7 +193,8 @@ void Destination::finish() const {
   const Tensor result = shape_.ragged ? result_.transpose(0, 1) : result_;
   // (batch dims, the result's heads, their repeats, rows, dim)
   at::DimVector whole = with_batch(batch_dims(shape_), result);
-  at::DimVector reduced = with_batch(result.sizes().slice(0, greater<int64_t>(result.dim() - 3, 0)), result);
+  at::DimVector reduced =
+      with_batch(result.sizes().slice(0, greater<int64_t>(result.dim() - 3, 0)), result);
   whole.insert(whole.end() - 2, tensor_.size(1) / size_from_end(result, -3));
   reduced.insert(reduced.end() - 2, 1);
   const Tensor wide = tensor_.numel() == result.numel()

@@ -91,7 +91,8 @@ class AttentionBackward final : public autograd::TraceableFunction {
 
     Call call = options_;
     const auto tensors = call.tensors();
-    for (size_t index = 0; index < tensors.size(); ++index) *tensors[index] = inputs_[index].unpack();
+    for (size_t index = 0; index < tensors.size(); ++index)
+      *tensors[index] = inputs_[index].unpack();
     const Tensor out = out_.unpack(getptr());
     const BackwardInputs inputs{out,
                                 statistics_.unpack(),

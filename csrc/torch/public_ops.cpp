@@ -133,8 +133,9 @@ overrideable_forward(const Tensor& query, const Tensor& key, const Tensor& value
   const auto random_word = [&](int index) {
     return dropout_p > 0 ? results.random_state.select(0, index) : at::scalar_tensor(0, at::kLong);
   };
-  return {std::move(results.out), std::move(results.lse), Tensor(),       Tensor(), query.sym_size(-2),
-          key.sym_size(-2),       random_word(0),         random_word(1), Tensor()};
+  return {
+      std::move(results.out), std::move(results.lse), Tensor(),       Tensor(), query.sym_size(-2),
+      key.sym_size(-2),       random_word(0),         random_word(1), Tensor()};
 }
 
 // It is given only the LSE, and so cannot tell a row of finfo.min from one with a single key.
@@ -193,9 +194,9 @@ TORCH_LIBRARY_IMPL(sdpa_ext, FuncTorchBatchedDecomposition, library) {
 
 TORCH_LIBRARY_IMPL(aten, CatchAll, library) {
   using c10::DispatchKey;
-  implement_overrideable_ops(library,
-                             {DispatchKey::CPU, DispatchKey::AutogradCPU, DispatchKey::CUDA,
-                              DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatchedDecomposition});
+  implement_overrideable_ops(
+      library, {DispatchKey::CPU, DispatchKey::AutogradCPU, DispatchKey::CUDA,
+                DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatchedDecomposition});
 }
 
 }  // namespace sdpa_ext

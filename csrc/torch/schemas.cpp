@@ -43,9 +43,9 @@ TORCH_LIBRARY(sdpa_ext, library) {
 
   // `statistics` is lse's shape by 2, a RowStatistics for each row. `random_state` holds two int64
   // with dropout and none without.
-  define("_forward(" + kCall +
-             ") -> (Tensor out, Tensor lse, Tensor statistics, Tensor random_state)",
-         random);
+  define(
+      "_forward(" + kCall + ") -> (Tensor out, Tensor lse, Tensor statistics, Tensor random_state)",
+      random);
   // `grad_attn_mask` has shape (0) unless `mask_needs_grad`.
   define("_backward(" + kCall +
              ", Tensor out, Tensor statistics, Tensor random_state, Tensor grad_out, "
