@@ -13,7 +13,7 @@ from pathlib import Path
 
 FLASH_KERNELS = ("flash_forward_kernel", "flash_backward_kernel")
 PLAIN_VARIANT = "5Plain"  # As it stands in a mangled name.
-PTXAS_COMPLAINT = re.compile(r".*\bC75(?:08|10)\b.*")
+PTXAS_COMPLAINT = re.compile(r".*(?:\bC75(?:08|10)\b|wgmma\S* instructions are serialized).*")
 PTXAS_SPILLS = re.compile(
     r"Function properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill stores"
 )

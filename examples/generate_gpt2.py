@@ -1,7 +1,7 @@
 """Generates text with pretrained GPT-2, on stock PyTorch and then on sdpa_ext, and compares.
 
-    pip install transformers
-    python examples/generate_gpt2.py "Attention is"
+pip install transformers
+python examples/generate_gpt2.py "Attention is"
 """
 
 import argparse

@@ -41,7 +41,9 @@ def by_keys(mesh: DeviceMesh, query: Tensor, key: Tensor, value: Tensor) -> Tens
     positions = torch.arange(key.size(2), device=key.device)
     mine = positions.chunk(mesh.size())[mesh.get_local_rank()]
     visible = mine <= positions[:, None]  # Early queries see nothing of the later shards.
-    out, lse = torch.ops.sdpa_ext.flash_attention(query, key[:, :, mine], value[:, :, mine], visible)
+    out, lse = torch.ops.sdpa_ext.flash_attention(
+        query, key[:, :, mine], value[:, :, mine], visible
+    )
 
     outs, lses = ([torch.empty_like(x) for _ in range(mesh.size())] for x in (out, lse))
     dist.all_gather(outs, out)
@@ -63,7 +65,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 2, 2 * ranks, 128 * ranks, 64).to(device)
-    whole = F.scaled_dot_product_attention(*(x.double() for x in (query, key, value)), is_causal=True)
+    whole = F.scaled_dot_product_attention(
+        *(x.double() for x in (query, key, value)), is_causal=True
+    )
 
     sdpa_ext.enable(strict=True)
     errors = []

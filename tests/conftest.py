@@ -1,7 +1,9 @@
 """Options, markers and fixtures for the whole suite."""
 
+import faulthandler
 import functools
 import os
+import sys
 
 import pytest
 import torch
@@ -23,6 +25,13 @@ def pytest_addoption(parser):
         "--reference-device",
         choices=["cpu", "cuda"],
         help="where the float64 reference runs (default: on the inputs' device)",
+    )
+    parser.addoption(
+        "--gpu-timeout",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="end the process of a GPU test that takes longer (default: %(default)s)",
     )
 
 
@@ -52,6 +61,19 @@ def pytest_runtest_setup(item):
     for marker in MARKERS:
         if item.get_closest_marker(marker) and (reason := reason_to_skip(marker)):
             pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Nothing interrupts the wait for a kernel that hangs. xdist fails the test and goes on."""
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    seconds = item.config.getoption("--gpu-timeout")
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_generate_tests(metafunc):

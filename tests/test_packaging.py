@@ -94,7 +94,7 @@ def test_another_torch_at_import_names_the_remedy(tmp_path):
     record = tmp_path / "record.txt"
     with pytest.raises(ImportError, match="no compiled extension"):
         _torch_version.check(record, "2.11.0", has_cuda=True)
-    record.write_text("2.11.0+cu130 80;90a\n")
+    record.write_text("2.11.0+cu130 80 90a\n")
     _torch_version.check(record, "2.11.1+cu130", has_cuda=True)
     for version, has_cuda in [("2.14.1+cu130", True), ("2.11.0+cpu", False)]:
         with pytest.raises(ImportError, match=r"built for torch 2\.11\.0.*pip install"):
@@ -108,6 +108,7 @@ def test_another_torch_at_import_names_the_remedy(tmp_path):
         ("HMMA", 0, "", "no HGMMA"),
         ("HGMMA", 8, "", "8 bytes spilled"),
         ("HGMMA", 0, "ptxas info    : (C7510) Potential Performance Loss", "C7510"),
+        ("HGMMA", 0, "(C7514) Loss: wgmma.mma_async instructions are serialized due to", "C7514"),
     ],
 )
 def test_the_kernel_check(instruction, spills, remark, fault):

@@ -14,6 +14,8 @@ from ._explain import explain
 from ._merge import merge
 from ._switch import disable, enable, sdpa_kernel
 
+__version__ = "0.1.0"
+
 __all__ = [
     "attention",
     "decomposition_table",

@@ -35,7 +35,9 @@ def _strategy(op: OpOverload, schema: OpSchema) -> OpStrategy:
     mesh = schema.get_mesh_from_args()
     ragged = call["cu_seq_q"] is not None
 
-    choices: list[list[Placement | None]] = [[Replicate()] * (len(op._schema.returns) + len(inputs))]
+    choices: list[list[Placement | None]] = [
+        [Replicate()] * (len(op._schema.returns) + len(inputs))
+    ]
     for axis in range(1 if ragged else max(len(inputs[name]) for name in DIFFERENTIABLE[:3]) - 2):
         placements = _split_along(axis, inputs, ragged)
         if any(placements[name].is_shard() for name in DIFFERENTIABLE[:3]):
@@ -46,7 +48,9 @@ def _strategy(op: OpOverload, schema: OpSchema) -> OpStrategy:
         counts, parts = set(), 1
         for name, spec in zip(DIFFERENTIABLE[:3], input_specs, strict=False):
             dim = _dim_of(name, _HEADS, len(inputs[name]), ragged)
-            cuts = [mesh.size(index) for index, each in enumerate(spec.placements) if each.is_shard(dim)]
+            cuts = [
+                mesh.size(index) for index, each in enumerate(spec.placements) if each.is_shard(dim)
+            ]
             if dim >= 0 and cuts:
                 counts.add(inputs[name][dim])
                 parts = math.prod(cuts)

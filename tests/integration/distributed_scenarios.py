@@ -6,15 +6,16 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from cases import FP32, Mask
-from checking import noise_like
-from comparison import assert_accurate, differentiable, results_of
 from target import DEVICE, ENTRIES, ON_GPU, SMALL, detached, served
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor import distribute_tensor as distribute
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+
+from cases import FP32, Mask
+from checking import noise_like
+from comparison import assert_accurate, differentiable, results_of
 
 PLAIN = SMALL.but(dtype=FP32)
 BIASED = PLAIN.but(kv_heads=2, mask=Mask("bias", "empty_rows", "HLS", gradient=True))
@@ -54,11 +55,17 @@ def sharding(mesh):
         return dict.fromkeys(("query", "key", "value"), dim)
 
     def check(entry, case, dims, **expectations):
-        return assert_sharded_call(mesh, ENTRIES[entry], case.arguments(DEVICE), dims, **expectations)
+        return assert_sharded_call(
+            mesh, ENTRIES[entry], case.arguments(DEVICE), dims, **expectations
+        )
 
     for entry in ("sdpa", "flash", "efficient"):
         by_batch = check(entry, BIASED, along(0))
-        assert (by_batch["out"], by_batch["dk"], by_batch["dmask"]) == (Shard(0), Shard(0), Partial())
+        assert (by_batch["out"], by_batch["dk"], by_batch["dmask"]) == (
+            Shard(0),
+            Shard(0),
+            Partial(),
+        )
         by_head = check(entry, BIASED, along(1) | {"attn_mask": 0})
         assert (by_head["out"], by_head["dk"], by_head["dmask"]) == (Shard(1), Shard(1), Shard(0))
     assert check("sdpa", SMALL.but(causal=True, layout="transposed"), along(1))["out"] == Shard(1)
@@ -143,7 +150,12 @@ def stage_collectives_through_the_host(library):
     def staged(op):
         return lambda tensor, *others: ops.wait_tensor(op(tensor.cpu(), *others)).cuda()
 
-    for name in ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce_scatter_tensor"):
+    for name in (
+        "all_gather_into_tensor",
+        "all_reduce",
+        "all_to_all_single",
+        "reduce_scatter_tensor",
+    ):
         library.impl(name, staged(getattr(ops, name)), "CUDA")
 
 

@@ -6,15 +6,15 @@ import sys
 
 import host_device
 import pytest
-import reference
 import torch
+from target import ENTRIES
+
+import reference
+import sdpa_ext
 from cases import BF16, FP32, Case, Mask
 from checking import noise_like
 from comparison import assert_accurate, results_of
 from kernels import assert_launches
-from target import ENTRIES
-
-import sdpa_ext
 
 SMALL = Case(FP32, head_dim=16, queries=24, keys=40, heads=4)
 BIASED = SMALL.but(kv_heads=2, mask=Mask("bias", "empty_rows", "HLS", gradient=True))

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+
+import sdpa_ext
 from cases import BF16, FP32, Case
 from checking import noise_like
 from comparison import assert_accurate, results_of
 from kernels import assert_launches
-
-import sdpa_ext
 from sdpa_ext import _C
 
 HERE = Path(__file__).parent

@@ -7,12 +7,12 @@ Each file in saved_programs/ is `EveryOp` as one release exported it; never rewr
 
 import pytest
 import torch
-from cases import FP32, Case, Mask
-from comparison import assert_accurate
-from kernels import assert_launches
 from target import HERE
 
 import sdpa_ext
+from cases import FP32, Case, Mask
+from comparison import assert_accurate
+from kernels import assert_launches
 
 OPTIONS = (
     "float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False, "
@@ -50,7 +50,9 @@ def test_every_op_is_pinned():
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_schema(name):
-    assert str(getattr(torch.ops.sdpa_ext, name).default._schema) == f"sdpa_ext::{name}{SCHEMAS[name]}"
+    assert (
+        str(getattr(torch.ops.sdpa_ext, name).default._schema) == f"sdpa_ext::{name}{SCHEMAS[name]}"
+    )
 
 
 SAVED = HERE / "saved_programs"

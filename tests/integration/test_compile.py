@@ -3,9 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import FP32, Mask
-from comparison import assert_accurate
-from kernels import launches
 from target import (
     DEVICE,
     ENTRIES,
@@ -22,6 +19,9 @@ from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_ext
+from cases import FP32, Mask
+from comparison import assert_accurate
+from kernels import launches
 
 BIASED = SMALL.but(kv_heads=2, layout="transposed", mask=Mask(shape="HLS", gradient=True))
 OPTIONS = BIASED.but(
@@ -100,7 +100,9 @@ def test_checkpointing_recomputes_the_same_dropout_mask(way):
         return checkpoint(block, *tensors, use_reentrant=way == "reentrant")
 
     with served("forward", "backward") as launched:
-        out = (torch.compile(step, fullgraph=True) if way == "inductor" else step)(query, key, value)
+        out = (torch.compile(step, fullgraph=True) if way == "inductor" else step)(
+            query, key, value
+        )
         out.sum().backward()
     assert sum(launched.values()) == 3
     # The output is linear in the values, so this holds only if every pass drew the same mask.

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("scenario", ["sharding", "context_parallelism"])
 def test_two_ranks(scenario, tmp_path):
     script, store = HERE / "distributed_scenarios.py", tmp_path / "store"
-    ranks = [start_python(script, scenario, rank, store, GLOO_SOCKET_IFNAME="lo") for rank in (0, 1)]
+    ranks = [
+        start_python(script, scenario, rank, store, GLOO_SOCKET_IFNAME="lo") for rank in (0, 1)
+    ]
     assert output_of(*ranks).count("passed") == 2
 
 

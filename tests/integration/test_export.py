@@ -3,9 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import BF16, FP32, FP64, Mask
-from checking import noise_like
-from comparison import assert_accurate
 from target import (
     DEVICE,
     ENTRIES,
@@ -20,6 +17,9 @@ from target import (
 from torch.export import Dim, export
 
 import sdpa_ext
+from cases import BF16, FP32, FP64, Mask
+from checking import noise_like
+from comparison import assert_accurate
 
 PLAIN = SMALL.but(dtype=FP32)
 MASKED = PLAIN.but(kv_heads=2, mask=Mask("bias", "empty_rows", "HLS", gradient=True))
@@ -149,7 +149,9 @@ class Block(torch.nn.Module):
 
     def forward(self, tokens, keep):
         batch, length, _ = tokens.shape
-        query, key, value = self.project(tokens).view(batch, length, 3, 2, 32).permute(2, 0, 3, 1, 4)
+        query, key, value = (
+            self.project(tokens).view(batch, length, 3, 2, 32).permute(2, 0, 3, 1, 4)
+        )
         mask = keep[:, None, None]
         if self.entry == "sdpa":
             out = F.scaled_dot_product_attention(query, key, value, mask)

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from cases import FP32, FP64, Mask
 from target import DEVICE, ENTRIES, SMALL, assert_attends, runs
 
 import sdpa_ext
+from cases import FP32, FP64, Mask
 
 SHARDS = (slice(0, 7), slice(7, 8), slice(8, 40))
 

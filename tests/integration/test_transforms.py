@@ -1,17 +1,17 @@
 """vmap, torch.func, autocast, inference mode and higher derivatives."""
 
 import pytest
-import reference
 import torch
 import torch.autograd.forward_ad as forward_ad
-from cases import BF16, FP32, Case, Mask
-from comparison import assert_accurate
 from target import DEVICE, ENTRIES, SMALL, assert_attends, detached, runs, served
 from torch import func
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
+import reference
 import sdpa_ext
+from cases import BF16, FP32, Case, Mask
+from comparison import assert_accurate
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 every_entry = pytest.mark.parametrize("entry", ["sdpa", "flash", "efficient"])

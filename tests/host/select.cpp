@@ -1,0 +1,97 @@
+#include "core/select.h"
+
+#include <cstring>
+
+#include "check.h"
+
+using namespace sdpa_ext;
+
+namespace {
+
+constexpr Hardware kCpu{};
+constexpr Hardware kTuring{75, 40, 64 << 10, 4 << 20};
+constexpr Hardware kAda{89, 128, 99 << 10, 72 << 20};
+constexpr Hardware kHopper{90, 132, 227 << 10, 50 << 20};
+constexpr Hardware kBlackwell{120, 170, 99 << 10, 96 << 20};
+
+const Build kFull = Build::of("80 90a");
+
+Problem problem_of(DType dtype, int head_dim, int queries = 1024) {
+  Problem problem;
+  problem.dtype = dtype;
+  problem.batch = 2;
+  problem.heads = 8;
+  problem.kv_heads = 2;
+  problem.query_length = queries;
+  problem.key_length = 4096;
+  problem.head_dim = problem.value_dim = head_dim;
+  return problem;
+}
+
+bool selects(Kernel kernel, const char* reason, const Problem& problem, const Request& request = {},
+             const Hardware& hardware = kHopper, const Build& build = kFull) {
+  const Selection selection = select_kernel(problem, request, hardware, build);
+  return selection.kernel == kernel && std::strstr(selection.reason, reason) != nullptr;
+}
+
+const Problem kPlain = problem_of(DType::BFloat16, 128);
+
+}  // namespace
+
+TEST(a_build_is_read_from_its_architectures) {
+  CHECK(!Build::of("").runs_on(kHopper));
+  CHECK(kFull.flash && kFull.runs_on(kAda) && kFull.runs_on(kBlackwell) && !kFull.runs_on(kTuring));
+  CHECK(!Build::of("90a").runs_on(kAda));
+  CHECK(!Build::of("120 86").flash && Build::of("120 86").oldest_architecture == 86);
+}
+
+TEST(hopper_runs_flash_in_16_bits_up_to_head_dim_256) {
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    for (int head_dim = 8; head_dim <= 256; head_dim += 8) {
+      for (const Direction direction : {Direction::Forward, Direction::Backward}) {
+        const Request request{Family::Flash, direction};
+        CHECK(selects(Kernel::Flash, "sm_90", problem_of(dtype, head_dim), request), head_dim);
+      }
+    }
+  }
+}
+
+TEST(efficient_takes_what_flash_cannot) {
+  Problem wide_values = kPlain;
+  wide_values.value_dim = 512;
+  CHECK(selects(Kernel::Efficient, "over 256", wide_values));
+  CHECK(selects(Kernel::Efficient, "float16", problem_of(DType::Float32, 256)));
+  CHECK(selects(Kernel::Efficient, "asked for", kPlain, {Family::Efficient}));
+  CHECK(selects(Kernel::Efficient, "deterministic", kPlain,
+                {Family::Flash, Direction::Backward, true}));
+  CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kAda));
+  CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kBlackwell));
+  CHECK(selects(Kernel::Efficient, "this build", kPlain, {}, kHopper, Build::of("80")));
+}
+
+TEST(portable_takes_the_rest) {
+  CHECK(selects(Kernel::Portable, "not on a CUDA GPU", kPlain, {}, kCpu));
+  CHECK(selects(Kernel::Portable, "older", kPlain, {}, kTuring));
+  CHECK(selects(Kernel::Portable, "this build", kPlain, {}, kAda, Build::of("90a")));
+  CHECK(selects(Kernel::Portable, "float64", problem_of(DType::Float64, 64)));
+  CHECK(selects(Kernel::Portable, "over 512", problem_of(DType::Float16, 520)));
+  CHECK(selects(Kernel::Portable, "no scores", problem_of(DType::Float16, 64, 0)));
+}
+
+TEST(few_queries_decode_forward_only) {
+  const Problem step = problem_of(DType::BFloat16, 128, 1);
+  CHECK(selects(Kernel::Decode, "few queries", step));
+  CHECK(selects(Kernel::Decode, "few queries", step, {Family::Efficient}, kAda));
+  CHECK(selects(Kernel::Flash, "sm_90", step, {Family::Flash, Direction::Backward}));
+}
+
+TEST(pytorch_keeps_only_what_it_does_as_well) {
+  const auto beaten = [](Kernel kernel, DType dtype, bool has_mask, const Hardware& hardware) {
+    return best_stock_kernel_beaten(kernel, dtype, has_mask, hardware, kFull);
+  };
+  CHECK(beaten(Kernel::Portable, DType::Float32, false, kCpu) == StockKernel::Math);
+  CHECK(beaten(Kernel::Efficient, DType::BFloat16, false, kHopper) == StockKernel::Flash);
+  CHECK(beaten(Kernel::Efficient, DType::BFloat16, false, kAda) == StockKernel::Efficient);
+  CHECK(beaten(Kernel::Efficient, DType::BFloat16, true, kAda) == StockKernel::Flash);
+  CHECK(beaten(Kernel::Efficient, DType::Float32, false, kAda) == StockKernel::Flash);
+}

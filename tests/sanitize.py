@@ -1,0 +1,224 @@
+"""Runs compute-sanitizer's tools on calls that reach every compiled kernel.
+
+Exits with 1 if a tool reports anything, or if the extension holds a kernel that no call launched.
+Needs a GPU, and compute-sanitizer and cuobjdump on PATH.
+"""
+
+import argparse
+import ctypes
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import sdpa_ext
+from cases import BF16, FP16, FP32, Case, Mask
+from sdpa_ext import _C
+
+sys.path.append(str(Path(__file__).parents[1] / "csrc/cuda/flash"))
+
+import tuning_table
+
+TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+TUNING_TABLE = Path(tuning_table.__file__).with_name("tuning.txt")
+EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 384, 512)
+SMALL_SHARED_MEMORY = 99 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    backend: str
+    case: Case
+    multiprocessors: int = 0  # Few make each block of a persistent kernel take several tiles.
+    shared_memory: int = 0
+    lengths: tuple[int, ...] | None = None  # Of a ragged batch.
+
+    def __str__(self):
+        limits = f" sm{self.multiprocessors} smem{self.shared_memory}"
+        return f"{self.backend} {self.case}{limits}{' ragged' if self.lengths else ''}"
+
+
+def calls_for_flash_rows():
+    variants = {
+        "plain": {},
+        "bias": {"mask": Mask("bias", "random", "1HLS", gradient=True), "dropout": 0.1},
+        "general": {"mask": Mask(float32=True, gradient=True), "softcap": 5.0, "dropout": 0.1},
+    }
+    keys = [row.key for row in tuning_table.read_rows(TUNING_TABLE)]
+    for key in keys:
+        case = Case(head_dim=key.head_dim, value_dim=key.value_dim, **variants[key.variant])
+        case = case.but(causal="causal" in key.traits)
+        rivals = [other for other in keys if dataclasses.replace(other, kind=key.kind) == key]
+        if "tiny" in key.traits:
+            case = case.but(queries=49, keys=56)
+        elif "short" not in key.traits and any("short" in rival.traits for rival in rivals):
+            case = case.but(queries=2100, heads=1)
+        if "few_keys" in key.traits:
+            case = case.but(keys=56)
+        for dtype in tuning_table.DTYPES[key.dtype]:
+            yield Call("flash", case.but(dtype={"fp16": FP16, "bf16": BF16}[dtype]), 2)
+
+
+def calls_for_efficient_shapes():
+    plain = Case(batch=1, queries=150, keys=200, causal=True)
+    biased = plain.but(mask=Mask("bias", "random", "11LS", gradient=True))
+    for dtype in (BF16, FP16, FP32):
+        for head_dim in EFFICIENT_DIMS:
+            for case in (plain, biased, biased.but(softcap=5.0, alibi=True, dropout=0.1)):
+                case = case.but(dtype=dtype, head_dim=head_dim)
+                yield Call("efficient", case)
+                if head_dim >= 128:
+                    yield Call("efficient", case, shared_memory=SMALL_SHARED_MEMORY)
+
+
+def calls_for_decoding():
+    step = Case(queries=1, keys=2100, heads=4, kv_heads=1)
+    padded = step.but(mask=Mask("bool", "padding", "B11S"), queries=5, softcap=5.0, sinks=True)
+    for dtype in (BF16, FP16):
+        for head_dim in (64, 128, 256):
+            for case in (step, step.but(keys=70, queries=16), padded):
+                yield Call("flash", case.but(dtype=dtype, head_dim=head_dim))
+
+
+def calls_for_passes_around_the_kernels():
+    """Mask scans and copies, each route of the mask's gradient, split sums and ragged batches."""
+    skippable = Case(batch=1, heads=8, queries=640, keys=640)
+    cases = [
+        *(skippable.but(mask=Mask(form, "documents", "11LS")) for form in ("bool", "inf", "min")),
+        skippable.but(mask=Mask("min", "documents", "11LS", float32=True)),
+        skippable.but(mask=Mask("bool", "padding", "B11S"), batch=2),
+        *(Case(mask=Mask(shape=shape, gradient=True)) for shape in ("BHLS", "B11S")),
+        Case(mask=Mask(shape="1HLS", gradient=True), keys=43),
+        Case(mask=Mask(shape="1HLS", gradient=True, float32=True), keys=43),
+        Case(mask=Mask(shape="111S", gradient=True, float32=True)),
+        Case(batch=1, heads=4, kv_heads=1, head_dim=40, queries=600, keys=77),
+        Case(window=(70, 0), lower_right=True, key_lengths=(130, 0), sinks=True),
+    ]
+    for backend, dtypes in (("flash", (BF16, FP16)), ("efficient", (BF16, FP32))):
+        for dtype in dtypes:
+            yield from (Call(backend, case.but(dtype=dtype)) for case in cases)
+            yield Call(backend, Case(dtype, causal=True), lengths=(130, 0, 19, 200))
+
+
+def all_calls():
+    groups = (
+        calls_for_flash_rows(),
+        calls_for_efficient_shapes(),
+        calls_for_decoding(),
+        calls_for_passes_around_the_kernels(),
+    )
+    return list(dict.fromkeys(call for group in groups for call in group))
+
+
+def run(call):
+    """Inputs are made, and results read, on the CPU, which leaves the tools only our kernels."""
+    if call.lengths:
+        arguments = call.case.ragged_arguments("cpu", call.lengths, call.lengths)
+    else:
+        arguments = call.case.arguments("cpu")
+    arguments = {
+        name: x.detach().cuda().requires_grad_(x.requires_grad and name != "sinks")
+        if torch.is_tensor(x)
+        else x
+        for name, x in arguments.items()
+    }
+    leaves = [x for x in arguments.values() if torch.is_tensor(x) and x.requires_grad]
+    _C.limit_hardware(call.multiprocessors, call.shared_memory)
+    attend = sdpa_ext.varlen_attention if call.lengths else sdpa_ext.attention
+    out = attend(**arguments, backend=call.backend)
+    gradients = torch.autograd.grad(out, leaves, torch.randn(out.shape, dtype=out.dtype).cuda())
+    if not all(result.detach().cpu().isfinite().all() for result in (out, *gradients)):
+        sys.exit(f"a result of {call} is not finite")
+
+
+def demangled(symbol):
+    """As the profiler spells it."""
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_char_p
+    return (demangle(symbol.encode(), None, None, None) or symbol.encode()).decode()
+
+
+def check_coverage(calls):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            run(call)
+    launched = {event.name for event in profile.events()}
+    listing = subprocess.check_output(
+        ["cuobjdump", "--dump-resource-usage", _C.__file__], text=True
+    )
+    compiled = set(re.findall(r"Function (\S+):", listing))
+    missed = sorted(demangled(name) for name in compiled if not {name, demangled(name)} & launched)
+    print(*(f"not reached: {name}" for name in missed), sep="\n")
+    print(f"{len(calls)} calls reach {len(compiled) - len(missed)} of {len(compiled)} kernels")
+    return 1 if missed or not compiled else 0
+
+
+def command_for(tool, shard, shards, match):
+    worker = [sys.executable, __file__, "--match", match, "--worker", tool, str(shard), str(shards)]
+    if tool == "coverage":
+        return worker
+    options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "20"]
+    if tool == "memcheck":  # PyTorch probes the driver with calls that it expects to fail.
+        options += ["--report-api-errors", "no"]
+    if tool != "initcheck":  # That one must see every kernel that writes.
+        options += ["--kernel-name", "kns=sdpa_ext"]
+    return ["compute-sanitizer", *options, *worker]
+
+
+def run_tools(options):
+    """One process for each tool and shard, all at once."""
+    shards = max(options.jobs // len(options.tools), 1)
+    jobs = [(tool, shard) for tool in options.tools for shard in range(shards)]
+    jobs += [("coverage", 0)] * (not options.match)
+    # Without the caching allocator each tensor is an allocation, whose bounds the tools know.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    options.logs.mkdir(parents=True, exist_ok=True)
+    processes = {}
+    for tool, shard in jobs:
+        path = options.logs / f"{tool}-{shard}.log"
+        command = command_for(tool, shard, shards, options.match)
+        with path.open("w") as log:
+            processes[path] = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+    start, failed = time.monotonic(), False
+    for path, process in processes.items():
+        failed |= process.wait() != 0
+        lines = path.read_text().splitlines()
+        print(f"{path.stem} ({time.monotonic() - start:.0f} s): {' '.join(lines[-1:])}", flush=True)
+        if process.returncode != 0:
+            print(f"  FAILED; see {path}", flush=True)
+    return int(failed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 16), help="processes")
+    parser.add_argument("--match", default="", help="only calls whose name has this pattern")
+    parser.add_argument("--logs", type=Path, default=Path("build/sanitizer"), help="a folder")
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.worker:
+        for program in ("compute-sanitizer", "cuobjdump"):
+            if shutil.which(program) is None:
+                parser.error(f"{program} is not on PATH; it comes with the CUDA toolkit")
+        return run_tools(options)
+
+    tool, shard, shards = options.worker
+    calls = [call for call in all_calls() if re.search(options.match, str(call))]
+    if tool == "coverage":
+        return check_coverage(calls)
+    for call in calls[int(shard) :: int(shards)]:
+        print(call, flush=True)
+        run(call)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
