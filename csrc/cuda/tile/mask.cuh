@@ -98,7 +98,8 @@ SDPA_DEVICE void add_mask_in_pairs(Fragment<kColumns>* strips, Placement<kTransp
 template <class Element, int kStrips, int kColumns, bool kTransposed>
 SDPA_DEVICE void add_mask(Fragment<kColumns>* strips, Placement<kTransposed> place,
                           const MaskPlane& mask) {
-  if (mask.tensor.dtype == DType::Bool) return add_mask_singly<uint8_t, kStrips>(strips, place, mask);
+  if (mask.tensor.dtype == DType::Bool)
+    return add_mask_singly<uint8_t, kStrips>(strips, place, mask);
   if constexpr (sizeof(Element) == 2) {
     if (mask.tensor.dtype == DType::Float32) {
       return add_mask_singly<float, kStrips>(strips, place, mask);
@@ -106,7 +107,8 @@ SDPA_DEVICE void add_mask(Fragment<kColumns>* strips, Placement<kTransposed> pla
   }
   if constexpr (sizeof(Element) == 2 || !kTransposed) {
     const int end = kTransposed ? place.first_row + 16 * kStrips : place.first_column + kColumns;
-    if (mask.has_pairs<Element>(end)) return add_mask_in_pairs<Element, kStrips>(strips, place, mask);
+    if (mask.has_pairs<Element>(end))
+      return add_mask_in_pairs<Element, kStrips>(strips, place, mask);
   }
   add_mask_singly<Element, kStrips>(strips, place, mask);
 }
