@@ -1,0 +1,60 @@
+#include <random>
+#include <set>
+#include <tuple>
+
+#include "check.h"
+#include "cuda/efficient/grid.h"
+#include "cuda/efficient/table.h"
+
+using namespace sdpa_ext;
+using namespace sdpa_ext::cuda::efficient;
+
+TEST(every_tile_has_one_block) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 500; ++trial) {
+    const Config& config = kTable[random() % std::size(kTable)];
+    Problem problem;
+    problem.batch = 1 + random() % 5;
+    problem.kv_heads = 1 + random() % 5;
+    problem.heads = problem.kv_heads * (1 + random() % 3);
+    problem.query_length = 1 + random() % 900;
+    problem.key_length = 1 + random() % 900;
+    problem.head_dim = problem.value_dim = config.dim;
+    problem.window.right = trial % 2 - 1;
+    const Grid grid = plan_grid(problem, config, {90, 132, 227 << 10, 1 << (18 + trial % 7)});
+
+    const int heads = config.transposed() ? problem.kv_heads : problem.heads;
+    const int length = config.transposed() ? problem.key_length : problem.query_length;
+    std::set<std::tuple<int, int, int>> tiles;
+    for (unsigned block = 0; block < grid.blocks(); ++block) {
+      const Work work = grid.work(problem, block);
+      CHECK(work.batch < problem.batch && work.head < heads, trial, block);
+      CHECK(work.first_row < length && work.first_row % config.rows == 0, trial, block);
+      CHECK(tiles.emplace(work.batch, work.head, work.first_row).second, trial, block);
+    }
+    CHECK(std::ssize(tiles) == problem.batch * heads * ceil_div(length, config.rows), trial);
+  }
+}
+
+TEST(too_many_tiles_are_refused) {
+  bool refused = false;
+  try {
+    plain_grid(1 << 16, 1 << 14, 1000, 64);
+  } catch (const std::runtime_error&) {
+    refused = true;
+  }
+  CHECK(refused);
+}
+
+// So that limiting shared memory to 99 KB, or not at all, tests every row.
+TEST(every_row_is_chosen_on_the_largest_or_the_smallest_gpu) {
+  for (const Config& row : kTable) {
+    bool chosen = false;
+    for (const int shared_memory : {kLeastSharedMemory, 227 << 10}) {
+      const Config* first = kTable;
+      while (!serves(*first, row.pass, row.element_bytes, row.dim, shared_memory)) ++first;
+      chosen |= first == &row;
+    }
+    CHECK(chosen, &row - kTable);
+  }
+}
