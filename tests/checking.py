@@ -3,7 +3,7 @@
 import torch
 
 from comparison import assert_accurate, differentiable, results_of
-from kernels import assert_launches
+from families import assert_launches
 
 DROPOUT_SEED = 1234
 

@@ -142,8 +142,11 @@ def _term_sizes(arguments, grad_out, grad_lse):
     if grad_lse is not None:
         row_terms = row_terms + grad_lse.to(lse).square()[..., None]
     score_terms = weights * (grad @ value.mT) + softmax[..., :-1] * row_terms
+    # One of dq's terms is grad_out . out times the mean key, the largest when the keys are alike.
+    mean_key = (trace["softmax"][..., :-1] @ trace["key"]).detach()
+    query_terms = torch.maximum(score_terms @ key, row_terms * mean_key.square())
     squares = {
-        "dq": (trace["query"], score_terms @ key * trace["scale"] ** 2),
+        "dq": (trace["query"], query_terms * trace["scale"] ** 2),
         "dk": (trace["key"], score_terms.mT @ query * trace["scale"] ** 2),
         "dv": (trace["value"], weights.mT @ grad),
         "dmask": (trace["mask"], score_terms),

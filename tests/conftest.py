@@ -10,7 +10,7 @@ import torch
 
 import comparison
 from cases import BF16, DTYPE_NAMES, FP16, FP32
-from kernels import KERNELS
+from families import KERNELS
 from sdpa_ext import _C
 
 MARKERS = {

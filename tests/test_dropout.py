@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from cases import Case, Mask, without_gradients
 from checking import check, drawn_mask, noise_like, run
 from comparison import assert_identical, results_of
-from kernels import CUDA_KERNELS, PORTABLE, deterministic_algorithms, on
+from families import CUDA_KERNELS, PORTABLE, deterministic_algorithms, on
 
 BASE = Case(queries=150, keys=200, dropout=0.3)
 

@@ -9,7 +9,7 @@ import torch
 from cases import FP32, Case, Mask, without_gradients
 from checking import check, noise_like, run
 from comparison import assert_accurate, assert_identical, results_of
-from kernels import (
+from families import (
     CUDA_KERNELS,
     EFFICIENT,
     GPU_KERNELS,

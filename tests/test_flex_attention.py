@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from cases import FP16, FP32, Case, Mask, without_gradients
 from checking import noise_like
 from comparison import results_of
-from kernels import assert_launches
+from families import assert_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 

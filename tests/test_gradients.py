@@ -6,7 +6,7 @@ import torch
 from cases import FP64, Case, Mask
 from checking import noise_like, seed_dropout
 from comparison import assert_accurate, assert_identical, results_of
-from kernels import CPU, PORTABLE, assert_launches, deterministic_algorithms, on
+from families import CPU, PORTABLE, assert_launches, deterministic_algorithms, on
 
 TINY = Case(FP64, head_dim=3, queries=4, keys=5, batch=2, heads=2)
 

@@ -12,7 +12,7 @@ import sdpa_ext
 from cases import BF16, FP32, FP64, Case, Mask, without_gradients
 from checking import check, noise_like
 from comparison import assert_accurate, assert_identical, results_of
-from kernels import CUDA_KERNELS, assert_launches, launches, on
+from families import CUDA_KERNELS, assert_launches, launches, on
 from sdpa_ext import _C
 
 SMALL = Case(FP32, head_dim=16, queries=40, keys=50, heads=4)

@@ -21,7 +21,7 @@ from cases import (
     without_gradients,
 )
 from checking import check
-from kernels import CPU, CUDA_KERNELS, EFFICIENT, FLASH, PORTABLE, limited_hardware
+from families import CPU, CUDA_KERNELS, EFFICIENT, FLASH, PORTABLE, limited_hardware
 
 HALVES = (BF16, FP16)
 TILE_DIMS = (32, 64, 128, 256)

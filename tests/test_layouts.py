@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import sdpa_ext
 from cases import Case, Mask, normal, seeded, without_gradients
 from checking import check, noise_like, run
-from kernels import CUDA_KERNELS, on
+from families import CUDA_KERNELS, on
 from layouts import IN_PLACE, LAYOUTS, NEEDING_A_COPY, arrange
 
 BASE = Case(queries=70, keys=140, heads=3)

@@ -10,7 +10,7 @@ import sdpa_ext
 from cases import BF16, FP16, FP32, FP64, Case, Mask, grid, without_gradients
 from checking import check
 from comparison import assert_accurate
-from kernels import CPU, CUDA_KERNELS, EFFICIENT, PORTABLE, assert_launches, on
+from families import CPU, CUDA_KERNELS, EFFICIENT, PORTABLE, assert_launches, on
 
 BASE = Case(heads=4, kv_heads=2)
 OPTIONS = [

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cases import BF16, FP16, FP32, FP64, MASK_FORMS, MASK_PATTERNS, Case, Mask
 from checking import check, noise_like
-from kernels import CPU, EFFICIENT, FLASH, PORTABLE, limited_hardware
+from families import CPU, EFFICIENT, FLASH, PORTABLE, limited_hardware
 from layouts import IN_PLACE, LAYOUTS, arrange
 
 EXAMPLES_PER_SHARD = 50

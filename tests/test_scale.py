@@ -9,7 +9,7 @@ import torch
 from cases import BF16, FP16, Case, Mask, seeded, without_gradients
 from checking import check, noise_like
 from comparison import assert_accurate, results_of
-from kernels import CUDA_KERNELS, GPU_KERNELS, assert_launches, on
+from families import CUDA_KERNELS, GPU_KERNELS, assert_launches, on
 
 pytestmark = pytest.mark.scale
 

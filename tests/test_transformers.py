@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sdpa_ext.transformers
-from kernels import assert_launches
+from families import assert_launches
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("transformers") is None, reason="transformers is not installed"

@@ -10,7 +10,7 @@ import sdpa_ext
 from cases import BF16, FP16, FP32, FP64, Case, grid
 from checking import check, noise_like, run
 from comparison import assert_accurate, assert_identical, expected_results
-from kernels import CPU, CUDA_KERNELS, EFFICIENT, PORTABLE, assert_launches, on
+from families import CPU, CUDA_KERNELS, EFFICIENT, PORTABLE, assert_launches, on
 from layouts import LAYOUTS
 
 LENGTHS = {

@@ -5,7 +5,7 @@ from target import DEVICE, ON_GPU
 from torch.testing._internal.common_methods_invocations import op_db
 
 from checking import check
-from kernels import CPU, EFFICIENT, FLASH
+from families import CPU, EFFICIENT, FLASH
 from sdpa_ext import _C
 
 POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")

@@ -14,7 +14,7 @@ import sdpa_ext
 from cases import BF16, FP32, Case, Mask
 from checking import noise_like
 from comparison import assert_accurate, results_of
-from kernels import assert_launches
+from families import assert_launches
 
 SMALL = Case(FP32, head_dim=16, queries=24, keys=40, heads=4)
 BIASED = SMALL.but(kv_heads=2, mask=Mask("bias", "empty_rows", "HLS", gradient=True))

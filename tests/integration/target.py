@@ -13,7 +13,7 @@ import sdpa_ext
 from cases import BF16, FP32, Case
 from checking import noise_like
 from comparison import assert_accurate, results_of
-from kernels import assert_launches
+from families import assert_launches
 from sdpa_ext import _C
 
 HERE = Path(__file__).parent

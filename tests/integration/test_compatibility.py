@@ -12,7 +12,7 @@ from target import HERE
 import sdpa_ext
 from cases import FP32, Case, Mask
 from comparison import assert_accurate
-from kernels import assert_launches
+from families import assert_launches
 
 OPTIONS = (
     "float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False, "

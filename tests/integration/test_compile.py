@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import sdpa_ext
 from cases import FP32, Mask
 from comparison import assert_accurate
-from kernels import launches
+from families import launches
 
 BIASED = SMALL.but(kv_heads=2, layout="transposed", mask=Mask(shape="HLS", gradient=True))
 OPTIONS = BIASED.but(

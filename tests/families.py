@@ -1,0 +1,121 @@
+"""The kernel families under test: how to reach each, and how to prove that it ran."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sdpa_ext
+from sdpa_ext import _C
+
+
+@contextlib.contextmanager
+def launches():
+    """Yields a dict that, after the block, holds the kernels launched in it and their counts."""
+    before, launched = _C.launch_counts(), {}
+    yield launched
+    for name, count in _C.launch_counts().items():
+        if count != before.get(name, 0):
+            launched[name] = count - before.get(name, 0)
+
+
+@contextlib.contextmanager
+def assert_launches(*directions, among=("flash", "efficient", "decode", "portable")):
+    """Asserts that the block runs the "forward" or "backward" kernels named, all from `among`."""
+    with launches() as launched:
+        yield launched
+    pairs = [name.rsplit("_", 1) for name in launched]
+    assert {direction for _, direction in pairs} == set(directions), f"launched {launched}"
+    assert all(kernel in among for kernel, _ in pairs), f"launched {launched}, expected {among}"
+
+
+@contextlib.contextmanager
+def limited_hardware(**limits):
+    _C.limit_hardware(**limits)
+    try:
+        yield
+    finally:
+        _C.limit_hardware()
+
+
+@contextlib.contextmanager
+def deterministic_algorithms():
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A kernel family on a device. Its calls belong inside `selected()`."""
+
+    name: str
+    family: str
+    device: str
+
+    @property
+    def backend(self):
+        return "efficient" if self.family == "efficient" else "flash"
+
+    @property
+    def marks(self):
+        if self.device == "cpu":
+            return []
+        return [pytest.mark.gpu, *([pytest.mark.hopper] if self.family == "flash" else [])]
+
+    @contextlib.contextmanager
+    def selected(self):
+        """Also poisons outputs and workspaces, so that an element left unwritten shows."""
+        _C.force_portable(self.family == "portable" and self.device != "cpu")
+        _C.poison_allocations(True)
+        try:
+            yield self
+        finally:
+            _C.force_portable(False)
+            _C.poison_allocations(False)
+
+    def attend(self, arguments, route="op"):
+        """Returns (out, lse) from the family's op, or (out, None) by the "sdpa" route."""
+        if "cu_seq_q" in arguments:
+            return sdpa_ext.varlen_attention(**arguments, return_lse=True, backend=self.backend)
+        if route == "op":
+            return getattr(torch.ops.sdpa_ext, f"{self.backend}_attention")(**arguments)
+        with sdpa_ext.sdpa_kernel(self.backend, strict=True):
+            return F.scaled_dot_product_attention(**arguments), None
+
+    def serving(self, arguments):
+        """The kernels that may run a call made to this family."""
+        query = arguments["query"]
+        widest = max(query.size(-1), arguments["value"].size(-1))
+        if self.family == "portable" or query.dtype == torch.float64 or widest > 512:
+            return {"portable"}
+        if self.family == "efficient" or widest > 256:
+            kernels = {"efficient"}
+        elif query.dtype == torch.float32 or torch.are_deterministic_algorithms_enabled():
+            kernels = {"flash", "efficient"}
+        else:
+            kernels = {"flash"}
+        queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
+        keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
+        few_queries = queries <= (64 if keys >= 1024 else 16)
+        return kernels | {"decode"} if few_queries else kernels
+
+
+FLASH = Kernel("flash", "flash", "cuda")
+EFFICIENT = Kernel("efficient", "efficient", "cuda")
+PORTABLE = Kernel("portable", "portable", "cuda")
+CPU = Kernel("cpu", "portable", "cpu")
+CUDA_KERNELS = (FLASH, EFFICIENT)
+GPU_KERNELS = (*CUDA_KERNELS, PORTABLE)
+KERNELS = (*GPU_KERNELS, CPU)
+
+
+def on(*kernels):
+    """Runs a test that takes the `kernel` fixture on these kernels, instead of on all."""
+    values = [pytest.param(kernel, id=kernel.name, marks=kernel.marks) for kernel in kernels]
+    return pytest.mark.parametrize("kernel", values, indirect=True)
