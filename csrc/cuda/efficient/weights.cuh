@@ -53,8 +53,8 @@ SDPA_DEVICE void bias_and_hide(Scores<Shape>& scores, const Site<Shape>& site) {
     });
   }
   if (site.step.is(Step::kMasked)) {
-    const tile::MaskPlane mask(problem.mask, sequence, site.work.batch, site.step.head);
-    tile::add_mask<typename Shape::Element, Shape::kStrips>(scores, site.place(0), mask);
+    tile::add_mask<typename Shape::Element>(scores, site.place(0), problem.mask, sequence,
+                                            site.work.batch, site.step.head);
   }
   if (site.step.is(Step::kEdge)) {
     site.for_each_strip(

@@ -8,47 +8,53 @@
 
 namespace sdpa_ext::tile {
 
-// One head's mask, up to the sequence's end.
+// One head's mask, up to the sequence's end. Distances are in bytes, which spares each load a
+// 64-bit shift.
+template <class Entry>
 struct MaskPlane {
-  const ScoreTensor& tensor;
-  int64_t start;
+  static constexpr int64_t kBytes = sizeof(Entry);
+
+  const char* corner;
+  int64_t query_pitch;
+  int64_t key_pitch;
   int last_query;
   int last_key;
 
   SDPA_DEVICE MaskPlane(const ScoreTensor& mask, const Sequence& sequence, int batch, int head)
-      : tensor(mask),
-        start(mask.offset(batch, head, 0, 0)),
+      : corner(static_cast<const char*>(mask.data) + mask.offset(batch, head, 0, 0) * kBytes),
+        query_pitch(mask.query_stride * kBytes),
+        key_pitch(mask.key_stride * kBytes),
         last_query(sequence.query_length - 1),
         last_key(sequence.key_length - 1) {}
 
-  template <class Entry>
-  SDPA_DEVICE const Entry* corner() const {
-    return static_cast<const Entry*>(tensor.data) + start;
-  }
   SDPA_DEVICE int64_t to_query(int query) const {
-    return static_cast<uint32_t>(lesser(query, last_query)) * tensor.query_stride;
+    return static_cast<uint32_t>(lesser(query, last_query)) * query_pitch;
   }
   SDPA_DEVICE int64_t to_key(int key) const {
-    return static_cast<uint32_t>(lesser(key, last_key)) * tensor.key_stride;
+    return static_cast<uint32_t>(lesser(key, last_key)) * key_pitch;
   }
 
   // Whether the keys before `end` can be read two at a time.
-  template <class Entry>
   SDPA_DEVICE bool has_pairs(int end) const {
-    return tensor.key_stride == 1 && tensor.query_stride % 2 == 0 && end <= last_key + 1 &&
-           reinterpret_cast<uintptr_t>(corner<Entry>()) % (2 * sizeof(Entry)) == 0;
+    return key_pitch == kBytes && end <= last_key + 1 &&
+           (reinterpret_cast<uintptr_t>(corner) | query_pitch) % (2 * kBytes) == 0;
   }
 };
 
+template <class Value>
+SDPA_DEVICE Value load_at(const char* address) {
+  return __ldg(reinterpret_cast<const Value*>(address));
+}
+
 // For any strides and alignment.
-template <class Entry, int kStrips, int kColumns, bool kTransposed>
-SDPA_DEVICE void add_mask_singly(Fragment<kColumns>* strips, Placement<kTransposed> place,
-                                 const MaskPlane& mask) {
-  const Entry* rows[2 * kStrips];
+template <int kStrips, int kColumns, bool kTransposed, class Entry>
+SDPA_DEVICE void add_mask_singly(Fragment<kColumns> (&strips)[kStrips],
+                                 Placement<kTransposed> place, const MaskPlane<Entry>& mask) {
+  const char* rows[2 * kStrips];
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
     const int row = place.row(i);
-    rows[i] = mask.corner<Entry>() + (kTransposed ? mask.to_key(row) : mask.to_query(row));
+    rows[i] = mask.corner + (kTransposed ? mask.to_key(row) : mask.to_query(row));
   }
 #pragma unroll
   for (int slot = 0; slot < kColumns / 4; ++slot) {
@@ -56,7 +62,7 @@ SDPA_DEVICE void add_mask_singly(Fragment<kColumns>* strips, Placement<kTranspos
     const int64_t along = kTransposed ? mask.to_query(column) : mask.to_key(column);
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {
-      const Entry entry = __ldg(rows[i] + along);
+      const Entry entry = load_at<Entry>(rows[i] + along);
       float& x = strips[i / 2](i % 2, slot);
       if constexpr (std::is_same_v<Entry, uint8_t>) {
         x = entry ? x : -kInfinity;
@@ -67,50 +73,59 @@ SDPA_DEVICE void add_mask_singly(Fragment<kColumns>* strips, Placement<kTranspos
   }
 }
 
-// A transposed fragment is read untransposed, eight by eight, and turned in registers.
-template <class Entry, int kStrips, int kColumns, bool kTransposed>
-SDPA_DEVICE void add_mask_in_pairs(Fragment<kColumns>* strips, Placement<kTransposed> place,
-                                   const MaskPlane& mask) {
-  const int first_query = kTransposed ? place.first_column : place.first_row;
-  const int first_key = kTransposed ? place.first_row : place.first_column;
+// A lane's two entries of the eight queries by eight keys from `query` and `first_key + step`.
+// Transposed 16-bit entries are read untransposed, and turned in registers.
+template <bool kTransposed, class Entry>
+SDPA_DEVICE float2 load_mask_pair(const MaskPlane<Entry>& mask, int query, int first_key,
+                                  int step) {
+  const auto address = [&](int down, int along) {
+    const char* row = mask.corner + (first_key + along) * mask.kBytes + mask.to_query(query + down);
+    return row + step * mask.kBytes;
+  };
+  if constexpr (sizeof(Entry) == 2) {
+    const auto word = load_at<uint32_t>(address(first_row_of_lane(), first_column_of_lane()));
+    return ptx::unpack<Entry>(kTransposed ? ptx::transpose_matrix(word) : word);
+  } else if constexpr (kTransposed) {
+    return {load_at<float>(address(first_column_of_lane(), first_row_of_lane())),
+            load_at<float>(address(first_column_of_lane() + 1, first_row_of_lane()))};
+  } else {
+    return load_at<float2>(address(first_row_of_lane(), first_column_of_lane()));
+  }
+}
+
+// For dense keys that all exist, whose distances along a row are then constants.
+template <int kStrips, int kColumns, bool kTransposed, class Entry>
+SDPA_DEVICE void add_mask_in_pairs(Fragment<kColumns> (&strips)[kStrips],
+                                   Placement<kTransposed> place, const MaskPlane<Entry>& mask) {
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
-      const int query = first_query + first_row_of_lane() + 8 * (kTransposed ? j : i);
-      const Entry* row = mask.corner<Entry>() + (first_key + first_column_of_lane());
-      const Entry* entries = row + mask.to_query(query) + 8 * (kTransposed ? i : j);
-      float2 pair;
-      if constexpr (sizeof(Entry) == 2) {
-        const uint32_t word = __ldg(reinterpret_cast<const uint32_t*>(entries));
-        pair = ptx::unpack<Entry>(kTransposed ? ptx::transpose_matrix(word) : word);
-      } else {
-        static_assert(!kTransposed);
-        pair = __ldg(reinterpret_cast<const float2*>(entries));
-      }
+      const float2 pair =
+          kTransposed
+              ? load_mask_pair<true>(mask, place.first_column + 8 * j, place.first_row, 8 * i)
+              : load_mask_pair<false>(mask, place.first_row + 8 * i, place.first_column, 8 * j);
       strips[i / 2](i % 2, 2 * j) += pair.x;
       strips[i / 2](i % 2, 2 * j + 1) += pair.y;
     }
   }
 }
 
-// `strips` are kStrips fragments, one below the other, and `place` is the first one's.
+// `strips` lie one below the other, and `place` is the first one's.
 template <class Element, int kStrips, int kColumns, bool kTransposed>
-SDPA_DEVICE void add_mask(Fragment<kColumns>* strips, Placement<kTransposed> place,
-                          const MaskPlane& mask) {
-  if (mask.tensor.dtype == DType::Bool)
-    return add_mask_singly<uint8_t, kStrips>(strips, place, mask);
-  if constexpr (sizeof(Element) == 2) {
-    if (mask.tensor.dtype == DType::Float32) {
-      return add_mask_singly<float, kStrips>(strips, place, mask);
-    }
+SDPA_DEVICE void add_mask(Fragment<kColumns> (&strips)[kStrips], Placement<kTransposed> place,
+                          const ScoreTensor& mask, const Sequence& sequence, int batch, int head) {
+  const MaskPlane<Element> plane(mask, sequence, batch, head);
+  const int end = kTransposed ? place.first_row + 16 * kStrips : place.first_column + kColumns;
+  if (mask.dtype == DType::Bool) {
+    add_mask_singly(strips, place, MaskPlane<uint8_t>(mask, sequence, batch, head));
+  } else if (sizeof(Element) == 2 && mask.dtype == DType::Float32) {
+    add_mask_singly(strips, place, MaskPlane<float>(mask, sequence, batch, head));
+  } else if (plane.has_pairs(end)) {
+    add_mask_in_pairs(strips, place, plane);
+  } else {
+    add_mask_singly(strips, place, plane);
   }
-  if constexpr (sizeof(Element) == 2 || !kTransposed) {
-    const int end = kTransposed ? place.first_row + 16 * kStrips : place.first_column + kColumns;
-    if (mask.has_pairs<Element>(end))
-      return add_mask_in_pairs<Element, kStrips>(strips, place, mask);
-  }
-  add_mask_singly<Element, kStrips>(strips, place, mask);
 }
 
 }  // namespace sdpa_ext::tile
