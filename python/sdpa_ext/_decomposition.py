@@ -107,6 +107,8 @@ def _attend(
         weights = torch.native_dropout(weights, options.dropout_p, True)[0]
 
     out = weights @ value
+    # Export drops the detach above. The shift's gradient then cancels, but for an unseen row's.
+    shift = finite_shift.masked_fill(unseen, -math.inf)
     rows = (*out.shape[:-1], 1)  # The values may have batch dims that the scores lack.
     return out.to(dtype), shift.expand(rows), total.log().expand(rows)
 
@@ -309,22 +311,22 @@ _PRIVATE_OPS: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-def _decompose_for_onnx(op: OpOverload, decomposition: Callable[..., Any]) -> None:
-    """Gives a public op its decomposition during an ONNX export, and its kernel otherwise.
+def _decompose_for_onnx(op: OpOverload, key: Any, decomposition: Callable[..., Any]) -> None:
+    """Gives an op its decomposition during an ONNX export, and its kernel otherwise.
 
     The exporter takes no table. It would find FORWARD in PyTorch's global one, but so would fake
     tensors, which prefer it to the fake kernel, and Inductor, which may refuse to call such an op.
     """
-    composite = torch.DispatchKey.CompositeImplicitAutograd
 
-    @op.py_impl(composite)
+    @op.py_impl(key)
     def choose(*arguments: Any, **keywords: Any) -> Any:
         if torch.onnx.is_in_onnx_export():
             return decomposition(*arguments, **keywords)
-        return op._op_dk(composite, *arguments, **keywords)
+        return op._op_dk(key, *arguments, **keywords)
 
 
 for _op, _decomposition in _PUBLIC_OPS.items():
-    _decompose_for_onnx(_op, _decomposition)
+    _decompose_for_onnx(_op, torch.DispatchKey.CompositeImplicitAutograd, _decomposition)
+_decompose_for_onnx(FORWARD, torch.DispatchKey.Autograd, _forward)
 if OVERRIDEABLE not in torch._decomp.decomposition_table:
     register_decomposition(OVERRIDEABLE)(_overrideable)

@@ -12,6 +12,7 @@ from types import ModuleType
 
 # A module of PyTorch's, and the module of ours that extends it.
 _EXTENSIONS = {
+    "torch._functorch.compile_utils": "._partitioner",
     "torch.distributed.tensor": "._sharding",
     "torch.distributed.tensor.experimental": "._ring",
     "torch.utils.flop_counter": "._flops",

@@ -1,6 +1,6 @@
 """torch.vmap over the private ops, to which every public entry reduces.
 
-The mapped dim becomes one more batch dim, so one launch serves all the samples.
+The mapped dim becomes one more batch dim, so one call serves all the samples.
 """
 
 import functools

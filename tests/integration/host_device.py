@@ -54,6 +54,8 @@ def _run_on_cpu(op, *args, **kwargs):
     unallocated = [name for name in written if name in kwargs and given[name].numel() == 0]
 
     cpu_args, cpu_kwargs = tree_map(_as_cpu, (args, kwargs))
+    if "bitwise" in op.name():  # Python is handed a wrapped number as an int, which these refuse.
+        cpu_args = [torch.as_tensor(x) for x in cpu_args]
     cpu_kwargs |= {name: torch.empty(0, dtype=given[name].dtype) for name in unallocated}
     result = op(*cpu_args, **cpu_kwargs)
     for name in unallocated:

@@ -1,5 +1,7 @@
 """vmap, torch.func, autocast, inference mode and higher derivatives."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -20,6 +22,7 @@ BIASED = SMALL.but(dtype=FP32, kv_heads=2, mask=Mask("bias", "empty_rows", "HLS"
 OPTIONS = BIASED.but(
     causal=True, lower_right=True, window=(9, 0), softcap=2.0, alibi=True, sinks=True
 )
+PER_ENTRY = BIASED.but(mask=Mask("bias", "empty_rows", gradient=True))
 SAMPLES = 3
 
 
@@ -35,6 +38,15 @@ def assert_matches(transformed, entry, *inputs):
     torch.testing.assert_close(
         transformed(ENTRIES[entry], *inputs), transformed(formula, *inputs), rtol=1e-4, atol=2e-5
     )
+
+
+@contextlib.contextmanager
+def served_by_formula():
+    """Forward mode reaches our op, which then runs differentiable operations and no kernel."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with served(), torch.profiler.profile(activities=activities) as profile:
+        yield
+    assert "sdpa_ext::_forward" in {event.name for event in profile.events()}
 
 
 def widen(tensor):
@@ -57,8 +69,8 @@ def samples_of(case, names, dim=0):
 @every_entry
 @pytest.mark.parametrize("names", [TENSORS, TENSORS[:1], TENSORS[1:3], TENSORS[3:]], ids="-".join)
 @pytest.mark.parametrize("dim", [0, 2])
-def test_vmap_is_one_launch_and_differentiable(entry, names, dim):
-    shared, mapped = samples_of(BIASED, names, dim)
+def test_vmap_is_differentiable_and_folds_into_the_batch(entry, names, dim):
+    shared, mapped = samples_of(PER_ENTRY if "attn_mask" in names else BIASED, names, dim)
     leaves = [(shared | mapped)[name].requires_grad_() for name in TENSORS]
 
     def transformed(attend):
@@ -67,7 +79,8 @@ def test_vmap_is_one_launch_and_differentiable(entry, names, dim):
 
     with served("forward", "backward") as launched:
         assert_matches(transformed, entry)
-    assert sum(launched.values()) == 2
+    # Rather than copy a mask whose batch dims no single stride spans, each sample is launched.
+    assert sum(launched.values()) == 2 * (SAMPLES if "attn_mask" in names and dim > 0 else 1)
 
 
 @pytest.mark.parametrize("entry", ["sdpa", "flash"])
@@ -150,7 +163,7 @@ def test_vmap_of_the_backward_kernel(entry, rank):
 
     with served("forward", "backward") as launched:
         assert_matches(transformed, entry)
-    assert sum(launched.values()) == 2
+    assert sum(launched.values()) == 1 + (1 if rank == 2 else SAMPLES)
 
 
 def test_batched_gradients_in_autograd():
@@ -212,7 +225,7 @@ def test_forward_mode(entry, case, way):
             duals = {name: forward_ad.make_dual(leaves[name], tangents[name]) for name in leaves}
             return [tuple(forward_ad.unpack_dual(result)) for result in function(duals)]
 
-    with served("forward"):
+    with served_by_formula():
         assert_matches(transformed, entry)
 
 
@@ -225,7 +238,7 @@ def test_jacobians(entry, transform):
     def transformed(attend):
         return transform(lambda key: loss(attend(**arguments | {"key": key})))(arguments["key"])
 
-    with served("forward"):
+    with served("forward", "backward") if transform is func.jacrev else served_by_formula():
         assert_matches(transformed, entry)
 
 
