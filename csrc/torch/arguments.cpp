@@ -45,16 +45,20 @@ void check_placement(const char* name, const Tensor& tensor, const Tensor& query
           query.device(), ", but is on ", tensor.device());
 }
 
-void check_rows(const char* name, const Tensor& tensor, const Call& call) {
-  check_placement(name, tensor, call.query);
-  REQUIRE(tensor.scalar_type() == call.query.scalar_type(), name, " must have the query's dtype, ",
-          call.query.scalar_type(), ", but has ", tensor.scalar_type());
+void check_rank(const char* name, const Tensor& tensor, const Call& call) {
   if (call.is_ragged()) {
     REQUIRE(tensor.dim() == 3, name, " must have shape (total length, heads, head dim), but has ",
             tensor.sym_sizes());
   }
   REQUIRE(tensor.dim() >= 2, name, " must have at least 2 dims, but has shape ",
           tensor.sym_sizes());
+}
+
+void check_rows(const char* name, const Tensor& tensor, const Call& call) {
+  check_placement(name, tensor, call.query);
+  REQUIRE(tensor.scalar_type() == call.query.scalar_type(), name, " must have the query's dtype, ",
+          call.query.scalar_type(), ", but has ", tensor.scalar_type());
+  check_rank(name, tensor, call);
 }
 
 // Broadcasts `leading` with the dims of a key or value, whose heads may also be grouped.
@@ -228,8 +232,10 @@ void check_backward_inputs(const Call& call, const Shape& shape, const BackwardI
 }
 
 void check_head_counts(const Call& call, bool enable_gqa) {
+  check_rank("query", call.query, call);
   const c10::SymInt query_heads = heads_of(call.query, call.is_ragged());
   const auto check = [&](const char* name, const Tensor& tensor) {
+    check_rank(name, tensor, call);
     const c10::SymInt heads = heads_of(tensor, call.is_ragged());
     if (enable_gqa) {
       REQUIRE(divides(heads, query_heads), name, " has ", heads,

@@ -14,13 +14,15 @@ from target import (
     served,
     start_python,
 )
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_ext
 from cases import FP32, Mask
-from comparison import assert_accurate
+from checking import noise_like
+from comparison import assert_accurate, results_of
 from families import launches
 
 BIASED = SMALL.but(kv_heads=2, layout="transposed", mask=Mask(shape="HLS", gradient=True))
@@ -118,6 +120,20 @@ def test_two_calls_with_dropout_are_not_merged():
 
     with served("forward"):
         assert not torch.equal(*twice())
+
+
+def test_compiled_autograd_after_an_eager_forward():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiler = torch.compile(backend=counter, fullgraph=True)
+    for entry, case in [("sdpa", BIASED), ("sdpa", BIASED.but(scale=0.1)), ("flash", OPTIONS)]:
+        arguments = case.arguments(DEVICE)
+        grad_out = noise_like(arguments["query"])
+        with served("forward", "backward"):
+            out, lse = ENTRIES[entry](**arguments)
+            with compiled_autograd._enable(compiler):
+                results = results_of(out, lse, arguments, grad_out)
+        assert_accurate(results, arguments, grad_out)
+    assert counter.frame_count == 3
 
 
 @pytest.mark.gpu
