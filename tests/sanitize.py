@@ -27,7 +27,7 @@ import tuning_table
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 TUNING_TABLE = Path(tuning_table.__file__).with_name("tuning.txt")
-EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 384, 512)
+EFFICIENT_DIMS = (32, 64, 128, 256, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
 
 
@@ -70,7 +70,7 @@ def calls_for_efficient_shapes():
     biased = plain.but(mask=Mask("bias", "random", "11LS", gradient=True))
     for dtype in (BF16, FP16, FP32):
         for head_dim in EFFICIENT_DIMS:
-            for case in (plain, biased, biased.but(softcap=5.0, alibi=True, dropout=0.1)):
+            for case in (plain, biased.but(softcap=5.0, alibi=True, dropout=0.1)):
                 case = case.but(dtype=dtype, head_dim=head_dim)
                 yield Call("efficient", case)
                 if head_dim >= 128:

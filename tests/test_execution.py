@@ -141,7 +141,7 @@ def test_forward_repeats_beside_a_busy_stream(kernel, case):
     repeats = 1000 if kernel.family != "portable" or case is CASES[0] else 20
     arguments = without_gradients(case.but(batch=8).arguments("cuda"))
     first = check(kernel, arguments)
-    matrix = torch.ones(1536, 1536, dtype=torch.bfloat16, device="cuda")
+    matrix = torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
     product, busy = torch.empty_like(matrix), torch.cuda.Stream()
     differs = {name: torch.zeros_like(x, dtype=torch.bool) for name, x in first.items()}
     busy.wait_stream(torch.cuda.current_stream())

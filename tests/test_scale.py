@@ -149,7 +149,8 @@ def test_workspace_grows_linearly(kernel, case):
         torch.cuda.reset_peak_memory_stats()
         results = launch(kernel, arguments, grad_out)
         assert results["dq"].isfinite().all()
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        memory = torch.cuda.memory_stats()
+        return memory["requested_bytes.all.peak"] - memory["requested_bytes.all.current"]
 
     assert workspace(20480) <= 11 * workspace(2048)
 

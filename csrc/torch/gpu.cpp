@@ -56,8 +56,6 @@ class Launch final : public cuda::Context {
       : Context(c10::cuda::getCurrentCUDAStream(operands.query.get_device()), hardware),
         device_(operands.query.device()),
         ragged_(problem.is_ragged()) {
-    // Encoding a TMA descriptor needs a current context, which a new thread lacks.
-    C10_CUDA_CHECK(cudaSetDevice(device_.index()));
     problem.query = read(operands.query, problem.head_dim);
     problem.key = read(operands.key, problem.head_dim);
     problem.value = read(operands.value, problem.value_dim);

@@ -218,4 +218,5 @@ def test_onnx_with_dynamic_shapes(entry):
     with served("forward"):
         program = to_onnx(export_block(block))
         expected = block(*inputs)
-    torch.testing.assert_close(program(*inputs), expected, check_device=False)
+    found = program(*(tensor.cpu() for tensor in inputs))
+    torch.testing.assert_close(found, expected, check_device=False)
