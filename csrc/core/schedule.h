@@ -16,6 +16,7 @@ struct WorkPosition {
   int batch;
   int head;
   int tile;
+  int plane;  // Counted in the schedule's order.
 };
 
 struct Schedule {
@@ -36,12 +37,21 @@ struct Schedule {
         first_plane == last_group_start ? batch * heads - first_plane : group_planes;
     const uint32_t within_group = ticket - first_plane * tiles;
     const int rank = within_group / planes;
-    const uint32_t plane = first_plane + within_group % planes;
+    return in_plane(first_plane + within_group % planes, last_tile_first ? tiles - 1 - rank : rank);
+  }
+
+  // How many planes the first `tickets` reach into.
+  int planes_begun(int tickets) const {
+    const int planes = round_up(ceil_div(tickets, tiles), group_planes);
+    return planes > last_group_start ? batch * heads : planes;
+  }
+
+  SDPA_HOST_DEVICE WorkPosition in_plane(uint32_t plane, int tile) const {
     const uint32_t inner_count = heads_outermost ? batch : heads;
     const int outer = plane / inner_count;
     const int inner = plane % inner_count;
     return {heads_outermost ? inner : outer, heads_outermost ? outer : inner,
-            last_tile_first ? tiles - 1 - rank : rank};
+            tile, static_cast<int>(plane)};
   }
 };
 

@@ -22,10 +22,15 @@ inline void fill_with_zeros(void* data, size_t bytes, const Context& context) {
   check(cudaMemsetAsync(data, 0, bytes, context.stream), "clearing a buffer");
 }
 
+// An early kernel may start before the one ahead of it ends, and must call
+// ptx::wait_for_previous_kernel before it touches global memory. That needs sm_90.
+enum class Start { InOrder, Early };
+
 struct LaunchShape {
   dim3 blocks;
   int threads;
   int shared_memory = 0;
+  Start start = Start::InOrder;
 };
 
 // Lets a kernel use all of the device's shared memory, once for each device.
@@ -55,6 +60,11 @@ void launch(const LaunchShape& shape, const Context& context, const Arguments&..
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_memory;
   config.stream = context.stream;
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = shape.start == Start::Early;
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 

@@ -1,7 +1,7 @@
-set(SDPA_EXT_CANDIDATES "" CACHE FILEPATH "A tuning table to build instead, for the tuning command")
+# The tuning command builds a table of its own, with candidates after the usual rows.
 set(table "${CMAKE_CURRENT_SOURCE_DIR}/tuning.txt")
-if(SDPA_EXT_CANDIDATES)
-  set(table "${SDPA_EXT_CANDIDATES}")
+if(DEFINED ENV{SDPA_EXT_TUNING_TABLE})
+  set(table "$ENV{SDPA_EXT_TUNING_TABLE}")
   set_source_files_properties(launch.cu PROPERTIES COMPILE_DEFINITIONS SDPA_EXT_TUNING)
 endif()
 

@@ -36,6 +36,7 @@ struct ForwardArguments {
 // The backward keeps its per-query data in blocks of one query tile each.
 struct QueryBlocks {
   int queries;     // In a block.
+  int tiles;       // In the longest sequence.
   int per_head;    // In a ragged batch, over all sequences.
   int sum_chunks;  // Of 16 columns, in a block's sum of dQ.
   float* terms;    // A RowTerms for each block.
@@ -78,12 +79,29 @@ struct Splits {
   SDPA_HOST_DEVICE int count() const { return of_heads * of_queries; }
 };
 
+// How the kernel's spare warps (chores.cuh) share the query tiles with the passes before and after
+// it. The counters start at 0.
+struct Chores {
+  static constexpr int kWarps = 2;  // In a block.
+
+  uint32_t tiles;  // Of all planes.
+  uint32_t tiles_per_plane;
+  uint32_t prepared_before;  // By the first pass: the tiles of some whole planes.
+  uint32_t warps;            // In all blocks; 0 if the kernel does no chores.
+  uint32_t* claimed;         // Tiles that warps have begun to prepare.
+  uint32_t* prepared;        // Tiles, for each plane.
+  uint32_t* retired;         // Tickets whose dQ is in the sums, for each plane.
+  uint32_t* unfinished;      // For each warp, the first of its tiles that it left to the last pass.
+};
+
 struct BackwardArguments {
-  CUtensorMap query, key, value, grad_out;
+  CUtensorMap query, key, value, out, grad_out;
   MaskSource mask;
   Problem problem;
+  Outputs outputs;
   Gradients gradients;
   QueryBlocks blocks;
+  Chores chores;
   MaskGradient mask_gradient;
   Splits splits;
   WorkQueue queue;
@@ -96,6 +114,7 @@ struct CompiledKernel {
   int queries;  // In a tile.
   int keys;
   int blocks_per_multiprocessor;
+  bool does_chores;
   void (*launch)(const Arguments&, int blocks, const cuda::Context&);
 };
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/flash/backward_producer.cuh"
+#include "cuda/flash/chores.cuh"
 #include "cuda/flash/mask_gradient.cuh"
 #include "cuda/runtime.cuh"
 #include "cuda/tile/dropout.cuh"
@@ -39,10 +40,16 @@ class BackwardConsumer {
       if (has_steps) {
         if constexpr (Config::kKeyInRegisters) key_ = shared_.key[works_].to_registers(16 * warp_);
         step<true>();
+        retire_previous_work();
         while (!flags_.last()) step<false>();
       } else {
+        retire_previous_work();
         grad_key_.fill(0.f);
         grad_value_.fill(0.f);
+        if constexpr (kGradScores) {
+          shared_.value_ring.wait_until_full(works_);
+          shared_.value_ring.release(works_);
+        }
       }
       // A single key buffer is freed first, so that its next load overlaps the stores. Otherwise
       // the stores go first, while the other warpgroup finishes its dS.
@@ -55,45 +62,57 @@ class BackwardConsumer {
       if constexpr (Config::kKeyStages == 1) store_key_gradients(rows);
     }
     if constexpr (Config::kStageSums) Staging::wait_until_free();
+    retire_previous_work();
+    ++works_;
+    retire_previous_work();  // The one that says that there is no more.
   }
 
  private:
+  // By now its last sums have had time to land.
+  SDPA_DEVICE void retire_previous_work() {
+    if (!Config::kFinishes || works_ == 0) return;
+    if constexpr (Config::kStageSums) Staging::wait_until_added();
+    shared_.retire_ring.wait_until_empty(works_ - 1);
+    shared_.retire_ring.mark_full(works_ - 1);
+  }
+
   template <bool kFirst>
   SDPA_DEVICE void step() {
     Scores weights, grad_scores, cap_derivative;
     start_scores(weights);
-    if constexpr (kGradScores) start_grad_weights<kFirst>(grad_scores);
+    if constexpr (kGradScores) {
+      start_grad_weights<kFirst>(grad_scores);
+      shared_.grad_score_ring.wait_until_empty(steps_);
+    }
     finish_product<kGradScores>(weights);
     recover_weights(weights, cap_derivative);
 
-    tile::Operand<kQueries> grad_scores_operand;
     if constexpr (kGradScores) {
       finish_grad_weights(grad_scores);
       differentiate_softmax(grad_scores, weights, cap_derivative);
-      grad_scores_operand = tile::to_operand<Element>(grad_scores);
-      share_grad_scores(grad_scores_operand);
     } else {
       if (has_dropout()) tile::drop_weights(weights, place(), dropout(), threshold());
       shared_.grad_out_ring.wait_until_full(steps_);
     }
-    auto weights_operand = tile::to_operand<Element>(weights);
-
+    if constexpr (kGradValue) {
+      auto operand = tile::to_operand<Element>(weights);
+      start_product<Element, kQueries>(grad_value_, operand, shared_.grad_out[steps_].down(), !kFirst);
+    }
     GradQuery grad_query;
-    if constexpr (kGradScores && !kFirst) start_grad_query(grad_query);
-    if constexpr (kGradValue) {
-      start_product<Element, kQueries>(grad_value_, weights_operand,
-                                       shared_.grad_out[steps_].down(), !kFirst);
-    }
     if constexpr (kGradScores) {
-      start_product<Element, kQueries>(grad_key_, grad_scores_operand, shared_.query[steps_].down(),
-                                       !kFirst);
-      if constexpr (!kFirst) finish_grad_query<1 + kGradValue>(grad_query);
+      auto operand = tile::to_operand<Element>(grad_scores);
+      share_grad_scores(operand);
+      if constexpr (!kFirst) start_grad_query(grad_query);
+      start_product<Element, kQueries>(grad_key_, operand, shared_.query[steps_].down(), !kFirst);
     }
     if constexpr (kGradValue) {
-      finish_product<kGradScores>(grad_value_);
+      finish_product<kGradScores ? 1 + (kFirst ? 0 : Config::kOwnPanels) : 0>(grad_value_);
       shared_.grad_out_ring.release(steps_);
     }
-    if constexpr (kGradScores) finish_product<0>(grad_key_);
+    if constexpr (kGradScores) {
+      if constexpr (!kFirst) finish_grad_query<1>(grad_query);
+      finish_product<0>(grad_key_);
+    }
     shared_.query_ring.release(steps_++);
   }
 
@@ -111,7 +130,7 @@ class BackwardConsumer {
 
   template <bool kFirst>
   SDPA_DEVICE void start_grad_weights(Scores& grad_weights) {
-    if constexpr (kFirst) shared_.value_ring.wait_until_full(values_);
+    if constexpr (kFirst) shared_.value_ring.wait_until_full(works_);
     shared_.grad_out_ring.wait_until_full(steps_);
     auto value = shared_.value[0].across(warpgroup() * kWarpgroupRows);
     start_product<Element, Config::kValueDim>(grad_weights, value,
@@ -121,7 +140,7 @@ class BackwardConsumer {
   SDPA_DEVICE void finish_grad_weights(Scores& grad_weights) {
     finish_product<0>(grad_weights);
     if constexpr (!kGradValue) shared_.grad_out_ring.release(steps_);
-    if (flags_.last()) shared_.value_ring.release(values_++);
+    if (flags_.last()) shared_.value_ring.release(works_);
   }
 
   // Turns scores into the forward's weights, before dropout.
@@ -147,7 +166,7 @@ class BackwardConsumer {
         scale = 1.f;
       }
     }
-    if (flags_.on_edge(warpgroup())) tile::hide_invisible(scores, place(), work().sequence);
+    
 
     const RowTerms<kQueries>& terms = shared_.terms[steps_];
     if (terms.any_shift[0]) {
@@ -156,7 +175,8 @@ class BackwardConsumer {
     }
     const float factor = scale * tile::kLog2E;
     scores.for_each([&](float& x, int, int slot) { x = ptx::exp2(x * factor - terms.offset[slot]); });
-    ptx::pin(scores.values);
+    // Coming last, the branch also keeps ptxas from moving the wait for dP above the exponentials.
+    if (flags_.on_edge(warpgroup())) tile::hide_invisible(scores, place(), work().sequence, 0.f);
   }
 
   // Turns dP into dS = P * (dP - delta), and applies dropout to P.
@@ -184,10 +204,11 @@ class BackwardConsumer {
   }
 
   SDPA_DEVICE void share_grad_scores(const tile::Operand<kQueries>& grad_scores) {
-    shared_.grad_score_ring.wait_until_empty(steps_);
+    
+const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * warp_);
 #pragma unroll
     for (int query = 0; query < kQueries; query += 16) {
-      const uint32_t target = shared_.grad_scores[steps_].transposed_block(query, 16 * warp_);
+      const uint32_t target = corner + query * kPanelRowBytes;
       ptx::store_matrices_transposed(target, grad_scores.pairs + query / 4);
     }
     ptx::fence_for_async_readers();
@@ -211,7 +232,7 @@ class BackwardConsumer {
     const QueryBlocks& blocks = arguments_.blocks;
     if constexpr (Config::kStageSums) Staging::wait_until_free();
 #pragma unroll
-    for (auto& panel : grad_query) finish_product<kLater>(panel);
+    for (int panel = 0; panel < Config::kOwnPanels; ++panel) finish_product<kLater>(grad_query[panel]);
     shared_.grad_score_ring.release(steps_ - 1);
 #pragma unroll
     for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
@@ -298,7 +319,7 @@ class BackwardConsumer {
   const int warp_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
-  uint32_t values_ = 0;
+  
   uint32_t steps_ = 0;
   uint32_t masks_ = 0;
   StepFlags flags_;
@@ -322,7 +343,16 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     ptx::fence_for_async_readers();
   }
   __syncthreads();
-  Config::Warps::dispatch([&] { BackwardProducer<Config>(arguments, shared).run(); },
+  const auto assist = [&](int index) {
+    ptx::wait_for_previous_kernel();
+    if (index == 0) {
+      BackwardProducer<Config>(arguments, shared).run();
+      ptx::allow_next_kernel();
+    } else if constexpr (Config::kChores) {
+      ChoreWarp<Config>(arguments, shared).run(index - 1);
+    }
+  };
+  Config::Warps::dispatch(assist,
                           [&](int warp) { BackwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
@@ -330,7 +360,7 @@ template <class Config>
 void launch_pass(const BackwardArguments& arguments, int blocks, const cuda::Context& context) {
   constexpr int kBytes = sizeof(BackwardShared<Config>);
   static_assert(fits_shared_memory(kBytes, Config::kBlocks));
-  cuda::launch<flash_backward_kernel<Config>>({dim3(blocks), Config::Warps::kThreads, kBytes},
+  cuda::launch<flash_backward_kernel<Config>>({dim3(blocks), Config::Warps::kThreads, kBytes, cuda::Start::Early},
                                               context, arguments);
 }
 

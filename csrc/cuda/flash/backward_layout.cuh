@@ -25,6 +25,9 @@ struct BackwardConfig : Tuning {
   static constexpr bool kKeyInRegisters = Tuning::kKeyInRegisters && kPass != Pass::QueryAndKey;
   static constexpr int kGradStages = kGradScores ? Tuning::kGradStages : Tuning::kStages;
 
+  static constexpr bool kPrepares = Tuning::kChores && kPass != Pass::QueryAndKey;
+  static constexpr bool kFinishes = Tuning::kChores && kGradScores;
+
   static constexpr int kWarpgroups = Tuning::kKeys / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, !Variant::kMaskAndDropout && Tuning::kLeanProducer>;
 
@@ -46,6 +49,7 @@ struct BackwardConfig : Tuning {
 struct BackwardWork {
   int batch;  // Negative when the block has no more work.
   int kv_head;
+  int plane;
   int first_key;
   int rows;  // Of dK and dV that exist, from the first key on.
   bool has_steps;
@@ -76,7 +80,8 @@ struct BackwardShared {
   [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
   [[no_unique_address]] Stages<SumStaging<Config::kOwnQueries>, kStagingBuffers> staging;
 
-  Stages<BackwardWork, Config::kKeyStages> work;  // Published and released with its key tile.
+  // Published with its key tile, and read until it is reported, which the spare slots allow.
+  Stages<BackwardWork, 8> work;
   // These are published and released with their query tile.
   Stages<RowTerms<Config::kQueries>, Config::kStages> terms;
   Stages<DropoutStream, Config::kStages> dropout;
@@ -90,6 +95,8 @@ struct BackwardShared {
   Ring<Config::kGradStages> grad_out_ring;
   Ring<Config::kMaskStages> mask_ring;
   Ring<2> grad_score_ring;  // Between the consumers: each needs the dS of all for its dQ.
+  Ring<2> retire_ring;      // From the consumers to the warp that reports their tickets.
+  uint32_t ending;          // Set once the block's work has run out.
 
   SDPA_DEVICE void initialize() {
     key_ring.initialize(1, kWarps);
@@ -98,6 +105,8 @@ struct BackwardShared {
     grad_out_ring.initialize(1, kWarps);
     if constexpr (kHasMask) mask_ring.initialize(1, kWarps);
     grad_score_ring.initialize(kWarps, kWarps);
+    retire_ring.initialize(kWarps, 1);
+    ending = 0;
   }
 };
 

@@ -1,10 +1,9 @@
 #include "cuda/flash/backward_passes.h"
 
 #include "cuda/flash/element.cuh"
-#include "cuda/flash/row_terms.cuh"
-#include "cuda/flash/transposed_sums.cuh"
+#include "cuda/flash/query_tile.cuh"
+#include "cuda/ptx/ordering.cuh"
 #include "cuda/runtime.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace sdpa_ext::flash {
 namespace {
@@ -12,110 +11,29 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 
-// Takes one query tile of one head. Blocks run from the last tile to the first: the main kernel
-// goes the other way, and so each finds in the L2 cache what the one before it touched last.
-struct QueryTile {
-  int batch, head, tile;
-
-  SDPA_DEVICE QueryTile(int heads, int tiles) {
-    const int index = gridDim.x - 1 - blockIdx.x;
-    head = index % heads;
-    tile = index / heads % tiles;
-    batch = index / heads / tiles;
-  }
-};
-
-template <class Element>
-SDPA_DEVICE float dot(uint4 a, uint4 b) {
-  const uint32_t left[] = {a.x, a.y, a.z, a.w}, right[] = {b.x, b.y, b.z, b.w};
-  float sum = 0.f;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 x = ptx::unpack<Element>(left[i]), y = ptx::unpack<Element>(right[i]);
-    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
-  }
-  return sum;
-}
-
-// A quad takes a row at a time.
+// Blocks take the query tiles from the last to the first. The main kernel goes the other way, and
+// so each finds in the L2 cache what the one before it touched last.
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(const Problem problem, const Outputs outputs, const Gradients gradients,
-                   const QueryBlocks blocks, uint32_t* counters) {
-  if (counters != nullptr && blockIdx.x == 0 && threadIdx.x < 2) counters[threadIdx.x] = 0;
-  const auto [batch, head, tile] =
-      QueryTile(problem.heads, ceil_div(problem.query_length, blocks.queries));
-  const Sequence sequence = sequence_of(problem, batch);
-  const int first_query = tile * blocks.queries;
-  if (first_query >= sequence.query_length) return;
-  const int block = blocks.index(problem, sequence, batch, head, tile);
-
-  if (blocks.sums != nullptr) {
-    float4* sums = blocks.sums + sum_index(block, blocks.sum_chunks, 0, blocks.queries, 0);
-    for (int i = threadIdx.x; i < blocks.sum_chunks * blocks.queries * 4; i += kThreads) sums[i] = {};
+    prepare_kernel(const __grid_constant__ BackwardArguments arguments, Counters counters) {
+  ptx::allow_next_kernel();
+  for (int i = blockIdx.x * kThreads + threadIdx.x; i < counters.size; i += gridDim.x * kThreads) {
+    counters.data[i] = 0;
   }
-
-  float* terms = blocks.terms + int64_t{block} * floats_in_row_terms(blocks.queries);
-  bool any_shift = false;
-  for (int query = threadIdx.x / 4; query < blocks.queries; query += kThreads / 4) {
-    const int row = sequence.query_begin + first_query + query;
-    tile::WeightRecipe recipe{0.f, tile::kInfinity};
-    float delta = 0.f;
-    if (first_query + query < sequence.query_length) {
-      const int64_t index = problem.row_index(batch, head, row);
-      const RowStatistics statistics = outputs.statistics[index];
-      if (gradients.lse != nullptr && threadIdx.x % 4 == 0) delta = -gradients.lse[index];
-      const auto* out = reinterpret_cast<const uint4*>(outputs.out.row<Element>(batch, head, row));
-      const auto* grad = reinterpret_cast<const uint4*>(gradients.out.row<Element>(batch, head, row));
-#pragma unroll 4
-      for (int i = threadIdx.x % 4; i < problem.value_dim / 8; i += 4) {
-        delta += dot<Element>(__ldg(out + i), __ldg(grad + i));
-      }
-      recipe = tile::weight_recipe<Element>(statistics);
-    }
-    delta = tile::quad_sum(delta);
-    any_shift |= recipe.shift != 0.f;
-    // A row that sees nothing adds nothing, whatever gradient its LSE of -inf was given.
-    if (recipe.offset == tile::kInfinity) delta = 0.f;
-    const int term = threadIdx.x % 4;
-    const float value = term == 0 ? recipe.offset : term == 1 ? delta : recipe.shift;
-    if (term < 3) terms[term * blocks.queries + term_position(query)] = value;
-  }
-  any_shift = __syncthreads_or(any_shift);
-  if (threadIdx.x < 4) reinterpret_cast<int*>(terms)[3 * blocks.queries + threadIdx.x] = any_shift;
+  const QueryTilePass<Element> pass(arguments, gridDim.x - 1 - blockIdx.x);
+  if (!pass.exists()) return;
+  const bool any_shift = __syncthreads_or(pass.prepare({int(threadIdx.x / 32), kWarps}));
+  if (threadIdx.x == 0) pass.record_shift(any_shift);
 }
 
-// A warp takes eight queries at a time, and 64 of their columns.
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
-    finish_query_kernel(const Problem problem, const RowTensor target, const QueryBlocks blocks) {
-  const auto [batch, head, tile] =
-      QueryTile(problem.heads, ceil_div(problem.query_length, blocks.queries));
-  const Sequence sequence = sequence_of(problem, batch);
-  const int rows = lesser(sequence.query_length - tile * blocks.queries, blocks.queries);
-  const int block = blocks.index(problem, sequence, batch, head, tile);
-  const int panels = ceil_div(blocks.sum_chunks, 4);
-  for (int part = threadIdx.x / 32; part < ceil_div(rows, 8) * panels; part += kWarps) {
-    const int first_query = part / panels * 8;
-    const int first_chunk = part % panels * 4;
-    float4 sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (first_chunk + i >= blocks.sum_chunks) continue;
-      const int64_t index =
-          sum_index(block, blocks.sum_chunks, first_chunk + i, blocks.queries, first_query);
-      sums[i] = __ldcs(blocks.sums + index + tile::lane());
-    }
-    const int query = first_query + tile::first_row_of_lane();
-    const int row = sequence.query_begin + tile * blocks.queries + query;
-    Element* start = target.row<Element>(batch, head, row) + 16 * first_chunk;
-    tile::store_pairs<64>(
-        query < rows ? start : nullptr, problem.head_dim - 16 * first_chunk, [&](int j) {
-          const float4 sum = sums[j / 2];
-          const float2 pair = j % 2 == 0 ? float2{sum.x, sum.y} : float2{sum.z, sum.w};
-          return ptx::transpose_matrix(
-              ptx::pack<Element>(pair.x * problem.scale, pair.y * problem.scale));
-        });
+    finish_query_kernel(const __grid_constant__ BackwardArguments arguments) {
+  ptx::wait_for_previous_kernel();
+  const Chores& chores = arguments.chores;
+  for (int number = chores.tiles - 1 - blockIdx.x; number >= 0; number -= gridDim.x) {
+    if (chores.warps > 0 && number < __ldcg(chores.unfinished + number % chores.warps)) continue;
+    QueryTilePass<Element>(arguments, number).finish({int(threadIdx.x / 32), kWarps});
   }
 }
 
@@ -169,12 +87,6 @@ cuda::LaunchShape shape_for(int64_t items, int64_t items_per_block) {
   return {dim3(ceil_div(items, items_per_block)), kThreads};
 }
 
-cuda::LaunchShape block_for_each_query_tile(const BackwardArguments& arguments) {
-  const Problem& problem = arguments.problem;
-  const int tiles = ceil_div(problem.query_length, arguments.blocks.queries);
-  return shape_for(int64_t{problem.batch} * problem.heads * tiles, 1);
-}
-
 template <class Target>
 void finish_mask(const BackwardArguments& arguments, const cuda::Context& context) {
   const Problem& problem = arguments.problem;
@@ -202,12 +114,10 @@ void finish_rows(const Problem& problem, const RowTensor& sums, const RowTensor&
 
 }  // namespace
 
-void prepare_backward(const BackwardArguments& arguments, const Outputs& outputs,
+void prepare_backward(const BackwardArguments& arguments, Counters counters,
                       const cuda::Context& context) {
   with_element(arguments.problem.dtype, [&]<class Element>() {
-    cuda::launch<prepare_kernel<Element>>(block_for_each_query_tile(arguments), context,
-                                          arguments.problem, outputs, arguments.gradients,
-                                          arguments.blocks, arguments.queue.taken);
+    cuda::launch<prepare_kernel<Element>>({dim3(arguments.chores.prepared_before), kThreads}, context, arguments, counters);
   });
 }
 
@@ -217,8 +127,8 @@ void finish_backward(const BackwardArguments& arguments, const cuda::Context& co
   const Splits& splits = arguments.splits;
   with_element(problem.dtype, [&]<class Element>() {
     if (arguments.blocks.sums != nullptr) {
-      cuda::launch<finish_query_kernel<Element>>(block_for_each_query_tile(arguments), context,
-                                                 problem, gradients.query, arguments.blocks);
+      const dim3 blocks(lesser<int>(arguments.chores.tiles, 6 * context.hardware.multiprocessors));
+      cuda::launch<finish_query_kernel<Element>>({blocks, kThreads, 0, cuda::Start::Early}, context, arguments);
     }
     if (splits.count() > 1) {
       finish_rows<Element>(problem, splits.key_sums, gradients.key, problem.head_dim, context);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/flash/backward_layout.cuh"
+#include "cuda/ptx/ordering.cuh"
 
 namespace sdpa_ext::flash {
 
@@ -22,17 +23,31 @@ class BackwardProducer {
     const WorkQueue& queue = arguments_.queue;
     for (uint32_t ticket = blockIdx.x; ticket < queue.schedule.size();
          ticket = next_ticket(queue, ticket)) {
-      const auto [batch, kv_head, part] = queue.schedule.position(ticket);
+      const auto [batch, kv_head, part, plane] = queue.schedule.position(ticket);
       const uint32_t splits = arguments_.splits.count();
       const int first_key = part / splits * kKeys;
       const Sequence sequence = sequence_of(problem_, batch);
       const int rows = key_capacity(problem_, batch, sequence) - first_key;
-      if (rows > 0) produce({batch, kv_head, first_key, rows, true, sequence}, part % splits);
+      if (rows > 0) {
+        if constexpr (Config::kPrepares) wait_until_prepared(plane);
+        produce({batch, kv_head, plane, first_key, rows, true, sequence}, part % splits);
+      } else if (Config::kFinishes && tile::lane() == 0) {
+        atomicAdd(arguments_.chores.retired + plane, 1);
+      }
     }
     shared_.key_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
   }
 
  private:
+  SDPA_DEVICE void wait_until_prepared(uint32_t plane) {
+    const Chores& chores = arguments_.chores;
+    if (plane * chores.tiles_per_plane < chores.prepared_before) return;
+    while (!__all_sync(tile::kWholeWarp,
+                       ptx::load_acquiring(chores.prepared + plane) == chores.tiles_per_plane)) {
+    }
+    ptx::fence_for_async_global();
+  }
+
   SDPA_DEVICE void produce(BackwardWork work, uint32_t split) {
     const Interval keys{work.first_key, work.first_key + kKeys};
     const Splits& splits = arguments_.splits;
@@ -57,6 +72,7 @@ class BackwardProducer {
     Visit visit = next_visit();
     work.has_steps = static_cast<bool>(visit);
     if (kKeyIsFreeEarly || !visit) load_key(work);
+    if (!visit) load_value(work);
     if (visit && ptx::elect_one()) {
       if (!kKeyIsFreeEarly) Config::KeyTile::prefetch(arguments_.key, key_rows(work));
       if (Config::kGradScores) Config::ValueTile::prefetch(arguments_.value, key_rows(work));
@@ -66,7 +82,7 @@ class BackwardProducer {
       const Visit following = next_visit();
       load_step(work, head, visit, !following);
       if (first) {
-        if constexpr (Config::kGradScores) load_value(work);
+        load_value(work);
         if constexpr (!kKeyIsFreeEarly) load_key(work);
       }
       if (Config::kPrefetch && following && ptx::elect_one()) {
@@ -76,6 +92,7 @@ class BackwardProducer {
       }
       visit = following;
     }
+    ++works_;
   }
 
   SDPA_DEVICE static Interval share_of(Interval whole, int share, int shares) {
@@ -95,16 +112,19 @@ class BackwardProducer {
 
   SDPA_DEVICE void load_key(const BackwardWork& work) {
     const int bytes = work.has_steps ? Config::KeyTile::kBytes : 0;
-    shared_.key_ring.fill(works_++, bytes, [&](int stage, ptx::Barrier& full) {
+    shared_.key_ring.fill(works_, bytes, [&](int stage, ptx::Barrier& full) {
       if (work.has_steps) shared_.key[stage].load(arguments_.key, key_rows(work), full);
-      shared_.work[stage] = work;
+      shared_.work[works_] = work;
     });
   }
 
   SDPA_DEVICE void load_value(const BackwardWork& work) {
-    shared_.value_ring.fill(values_++, Config::ValueTile::kBytes, [&](int, ptx::Barrier& full) {
-      shared_.value[0].load(arguments_.value, key_rows(work), full);
+    if constexpr (Config::kGradScores) {
+    const int bytes = work.has_steps ? Config::ValueTile::kBytes : 0;
+    shared_.value_ring.fill(works_, bytes, [&](int, ptx::Barrier& full) {
+      if (work.has_steps) shared_.value[0].load(arguments_.value, key_rows(work), full);
     });
+    }
   }
 
   SDPA_DEVICE void load_step(const BackwardWork& work, int head, Visit visit, bool last) {
@@ -147,7 +167,7 @@ class BackwardProducer {
   const Problem& problem_;
   BackwardShared<Config>& shared_;
   uint32_t works_ = 0;
-  uint32_t values_ = 0;
+  
   uint32_t steps_ = 0;
   uint32_t masks_ = 0;
 };

@@ -39,7 +39,7 @@ class ForwardConsumer {
   using Element = typename Config::Element;
   using Variant = typename Config::Variant;
   using Scores = tile::Fragment<Config::kKeys>;
-  using Softmax = tile::OnlineSoftmax<Element>;
+  using Softmax = tile::OnlineSoftmax<Element, Config::kPolynomialEvery>;
 
  public:
   SDPA_DEVICE ForwardConsumer(const ForwardArguments& arguments, ForwardShared<Config>& shared,
@@ -73,8 +73,12 @@ class ForwardConsumer {
     finish_scores<1>(scores);
     float correction[2];
     const bool moved = weigh<false>(scores, correction);
+    // A wait on each side of the branch keeps ptxas from moving it above the exponentials.
+    if (moved) {
+      finish_product<0>(output_);
+      output_.scale_rows(correction);
+    }
     finish_output();
-    if (moved) output_.scale_rows(correction);
     keep_weights(scores, false);
   }
 
@@ -262,7 +266,10 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     ptx::fence_for_async_readers();
   }
   __syncthreads();
-  Config::Warps::dispatch([&] { ForwardProducer<Config>(arguments, shared).run(); },
+  const auto assist = [&](int index) {
+    if (index == 0) ForwardProducer<Config>(arguments, shared).run();
+  };
+  Config::Warps::dispatch(assist,
                           [&](int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 

@@ -22,7 +22,7 @@ class ForwardProducer {
     const WorkQueue& queue = arguments_.queue;
     for (uint32_t ticket = blockIdx.x; ticket < queue.schedule.size();
          ticket = next_ticket(queue, ticket)) {
-      const auto [batch, head, tile] = queue.schedule.position(ticket);
+      const auto [batch, head, tile, plane] = queue.schedule.position(ticket);
       const ForwardWork work{batch, head, tile * kQueries, sequence_of(problem_, batch)};
       if (work.first_query < work.sequence.query_length) produce(work);
     }

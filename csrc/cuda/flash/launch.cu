@@ -44,14 +44,34 @@ bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
          mask.summary.cells != nullptr;
 }
 
-// Returns the number of blocks to launch. The queue's `counters` are left to be zeroed.
-int plan_queue(WorkQueue& queue, const Workload& work, int blocks_per_multiprocessor, int counters,
-               cuda::Context& context) {
+int count_blocks(const Workload& work, int blocks_per_multiprocessor, const Hardware& hardware) {
   const int tickets = checked_count(int64_t{work.batch} * work.heads * work.tiles);
-  const int blocks = lesser(tickets, context.hardware.multiprocessors * blocks_per_multiprocessor);
-  queue.schedule = plan_schedule(work, context.hardware);
-  queue.taken = work.uneven && tickets > blocks ? context.allocate<uint32_t>(counters) : nullptr;
-  return blocks;
+  return lesser(tickets, hardware.multiprocessors * blocks_per_multiprocessor);
+}
+
+// Fills in the queue and the chores, and returns their counters.
+Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work, int blocks,
+                             bool does_chores, cuda::Context& context) {
+  const Problem& problem = arguments.problem;
+  const Schedule schedule = plan_schedule(work, context.hardware);
+  const int planes = work.batch * work.heads;
+  Chores& chores = arguments.chores;
+  chores.tiles_per_plane = problem.group_size() * arguments.blocks.tiles;
+  chores.tiles = checked_count(int64_t{planes} * chores.tiles_per_plane);
+  // The chores need a head start of the first round of tickets, and a little more.
+  const int first_planes = does_chores ? schedule.planes_begun(blocks + blocks / 4) : planes;
+  chores.prepared_before = first_planes * chores.tiles_per_plane;
+  chores.warps = does_chores ? blocks * Chores::kWarps : 0;
+
+  constexpr int kPasses = 2;
+  const int size = kPasses + 1 + (does_chores ? 2 * planes : 0) + chores.warps;
+  uint32_t* counters = context.allocate<uint32_t>(size);
+  arguments.queue = {schedule, work.uneven ? counters : nullptr};
+  chores.claimed = counters + kPasses;
+  chores.prepared = chores.claimed + 1;
+  chores.retired = chores.prepared + planes;
+  chores.unfinished = chores.retired + planes;
+  return {counters, size};
 }
 
 CUtensorMap query_map(const Problem& problem, const RowTensor& tensor, int columns, int rows) {
@@ -72,9 +92,10 @@ QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask, in
                               int tile_keys, cuda::Context& context) {
   QueryBlocks blocks{};
   blocks.queries = tile_queries;
+  blocks.tiles = ceil_div(problem.query_length, tile_queries);
   blocks.per_head = problem.is_ragged()
                         ? problem.ragged.total_queries / tile_queries + problem.batch
-                        : ceil_div(problem.query_length, tile_queries);
+                        : blocks.tiles;
   blocks.sum_chunks = ceil_div(problem.head_dim, 16);
   const int count = checked_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
   blocks.terms = context.allocate<float>(int64_t{count} * floats_in_row_terms(tile_queries));
@@ -174,8 +195,10 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
                       .uneven = tiles_are_uneven(problem, arguments.mask),
                       .last_tile_first = true,
                       .heads_outermost = batch_shares_bias(problem)};
-  const int blocks = plan_queue(arguments.queue, work, kernel.blocks_per_multiprocessor, 1, context);
-  if (arguments.queue.taken != nullptr) {
+  const int blocks = count_blocks(work, kernel.blocks_per_multiprocessor, context.hardware);
+  arguments.queue.schedule = plan_schedule(work, context.hardware);
+  if (work.uneven && arguments.queue.schedule.size() > blocks) {
+    arguments.queue.taken = context.allocate<uint32_t>(1);
     fill_with_zeros(arguments.queue.taken, sizeof(uint32_t), context);
   }
   kernel.launch(arguments, blocks, context);
@@ -190,9 +213,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
       .query = query_map(problem, problem.query, problem.head_dim, kernel.queries),
       .key = key_map(problem, problem.key, problem.head_dim, kernel.keys),
       .value = key_map(problem, problem.value, problem.value_dim, kernel.keys),
+      .out = query_map(problem, outputs.out, problem.value_dim, kernel.queries),
       .grad_out = query_map(problem, gradients.out, problem.value_dim, kernel.queries),
       .mask = prepare_mask(problem, variant, kernel.queries, context),
       .problem = problem,
+      .outputs = outputs,
       .gradients = gradients};
   const MaskSource& mask = arguments.mask;
   const int key_tiles = ceil_div(problem.key_length, kernel.keys);
@@ -210,8 +235,9 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
                       .uneven = tiles_are_uneven(problem, mask),
                       .last_tile_first = false,
                       .heads_outermost = batch_shares_bias(problem)};
-  const int blocks = plan_queue(arguments.queue, work, kernel.blocks_per_multiprocessor, 2, context);
-  prepare_backward(arguments, outputs, context);
+  const int blocks = count_blocks(work, kernel.blocks_per_multiprocessor, context.hardware);
+  const Counters counters = plan_backward_queue(arguments, work, blocks, kernel.does_chores, context);
+  prepare_backward(arguments, counters, context);
   kernel.launch(arguments, blocks, context);
   finish_backward(arguments, context);
 }

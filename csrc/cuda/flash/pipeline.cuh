@@ -19,14 +19,14 @@ struct Roles {
   static constexpr int kConsumerRegisters =
       (kRegistersAtLaunch * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
 
-  // Calls produce() in one warp and consume(warp) in each consumer warp.
-  template <class Producer, class Consumer>
-  SDPA_DEVICE static void dispatch(Producer produce, Consumer consume) {
+  // Calls consume(warp) in each consumer warp, and assist(0..3) in the others. The producer is 0.
+  template <class Assistant, class Consumer>
+  SDPA_DEVICE static void dispatch(Assistant assist, Consumer consume) {
     // The shuffle tells the compiler that the whole warp agrees.
     const int warp = __shfl_sync(tile::kWholeWarp, threadIdx.x / 32, 0);
     if (warp >= kConsumerWarps) {
       if constexpr (kWarpgroups > 1) ptx::shrink_registers<kProducerRegisters>();
-      if (warp == kConsumerWarps) produce();
+      assist(warp - kConsumerWarps);
     } else {
       if constexpr (kWarpgroups > 1) ptx::grow_registers<kConsumerRegisters>();
       consume(warp);
@@ -77,14 +77,15 @@ class Ring {
   ptx::Barrier empty_[kStages];
 };
 
+// Increments the counter once for the whole warp, and returns what it held.
+SDPA_DEVICE uint32_t take_one(uint32_t* counter) {
+  return __shfl_sync(tile::kWholeWarp, tile::lane() == 0 ? atomicAdd(counter, 1) : 0, 0);
+}
+
 // The block's next ticket; its first is its own index. No block waits for another, so any number
 // of them may run. The whole producer warp calls this.
 SDPA_DEVICE uint32_t next_ticket(const WorkQueue& queue, uint32_t ticket) {
-  if (queue.taken != nullptr) {
-    if (tile::lane() == 0) ticket = atomicAdd(queue.taken, 1);
-    ticket = __shfl_sync(tile::kWholeWarp, ticket, 0);
-  }
-  return ticket + gridDim.x;
+  return (queue.taken != nullptr ? take_one(queue.taken) : ticket) + gridDim.x;
 }
 
 // `queries` and `keys` may reach past the sequence's ends.

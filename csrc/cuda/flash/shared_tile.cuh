@@ -95,8 +95,9 @@ struct alignas(1024) SharedTile {
 
   // Where a lane points to move, transposed, the 16 x 16 block that starts at (row, column).
   SDPA_DEVICE uint32_t transposed_block(int row, int column) const {
-    const int lane = tile::lane();
-    return address() + row * kPanelRowBytes + offset(lane / 16 * 8 + lane % 8, column + (lane & 8));
+    const uint32_t lane = tile::lane();
+    // Left to itself, the compiler keeps each term of the offset in a register of its own.
+    return address() + row * kPanelRowBytes + ptx::opaque(offset(lane / 16 * 8 + lane % 8, column + (lane & 8)));
   }
 
  private:

@@ -54,9 +54,13 @@ struct SumStaging {
     if (ptx::elect_one()) ptx::add_bytes(sums, groups, sizeof(groups));
   }
 
-  // Covers all of the warp's buffers.
+  // These cover all of the warp's buffers.
   SDPA_DEVICE static void wait_until_free() {
     if (ptx::elect_one()) ptx::wait_for_sources_read();
+    __syncwarp();
+  }
+  SDPA_DEVICE static void wait_until_added() {
+    if (ptx::elect_one()) ptx::wait_for_bytes_added();
     __syncwarp();
   }
 };

@@ -10,7 +10,7 @@ VARIANTS = ("plain", "bias", "general")
 TRAITS = ("short", "causal", "few_keys", "tiny")
 COMMON_SETTINGS = {"queries": 128, "keys": 128, "stages": 2, "mask_stages": 2, "blocks": 1}
 DEFAULT_SETTINGS = {
-    "forward": {**COMMON_SETTINGS, "query_stages": 1, "query_in_registers": 0, "take_turns": 1},
+    "forward": {**COMMON_SETTINGS, "query_stages": 1, "query_in_registers": 0, "take_turns": 1, "polynomial_every": 0},
     "backward": {
         **COMMON_SETTINGS,
         "grad_stages": 2,
@@ -18,6 +18,7 @@ DEFAULT_SETTINGS = {
         "key_in_registers": 0,
         "stage_sums": 0,
         "passes": 1,
+        "chores": 0,
         "prefetch": 0,
         "lean_producer": 0,
     },

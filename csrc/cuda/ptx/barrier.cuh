@@ -38,9 +38,8 @@ class Barrier {
 #endif
   }
 
-  SDPA_DEVICE uint32_t address() const { return shared_address(&state_); }
-
- private:
+  
+  // May sleep a while before it says no.
   SDPA_DEVICE bool has_ended(uint32_t parity) {
     uint32_t ended;
     asm volatile(
@@ -52,6 +51,9 @@ class Barrier {
     return ended;
   }
 
+  SDPA_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
   uint64_t state_;
 };
 

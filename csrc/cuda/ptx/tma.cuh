@@ -34,6 +34,10 @@ SDPA_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, const Coordinates& c
                : "memory");
 }
 
+SDPA_DEVICE void prefetch_bytes_to_l2(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 SDPA_DEVICE void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -55,6 +59,9 @@ SDPA_DEVICE void add_bytes(void* destination, const void* source, int bytes) {
 SDPA_DEVICE void wait_for_sources_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Returns once their sums are written too.
+SDPA_DEVICE void wait_for_bytes_added() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 SDPA_DEVICE void add_vector(float4* destination, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(values[0]),

@@ -85,11 +85,11 @@ SDPA_DEVICE auto slots_before(int columns) {
   return (Bits{1} << (columns / 8 * 2 + lesser(columns % 8, 2))) - 1;
 }
 
-// Sets to -inf the scores outside the sequence's band, and those of keys past its end. Tiles for
+// Sets to `hidden` the scores outside the sequence's band, and those of keys past its end. Tiles for
 // which Sequence::sees_all holds do not need it.
 template <int kColumns, bool kTransposed>
 SDPA_DEVICE void hide_invisible(Fragment<kColumns>& scores, Placement<kTransposed> place,
-                                const Sequence& sequence) {
+                                const Sequence& sequence, float hidden = -kInfinity) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = place.row(half);
@@ -103,7 +103,7 @@ SDPA_DEVICE void hide_invisible(Fragment<kColumns>& scores, Placement<kTranspose
 #pragma unroll
     for (int slot = 0; slot < kColumns / 4; ++slot) {
       const auto word = static_cast<uint32_t>(visible >> (slot / 32 * 32));
-      if (!(word & (1u << slot % 32))) scores(half, slot) = -kInfinity;
+      if (!(word & (1u << slot % 32))) scores(half, slot) = hidden;
     }
   }
 }

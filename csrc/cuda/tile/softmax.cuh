@@ -12,6 +12,23 @@ namespace sdpa_ext::tile {
 template <class Element>
 constexpr float kLargestOffset = sizeof(Element) == 4 ? 16.f : 256.f;
 
+// exp2(x * factor - offset) without the special function unit, for results up to 2^127, with a
+// relative error of 1e-4. NaN gives 0.
+SDPA_DEVICE float exp2_by_polynomial(float x, float factor, float offset) {
+  // The exponent, biased as a float's is and divided by 256, so that saturation clamps it.
+  const float exponent = ptx::fma_saturated(x, factor / 256.f, (127.f - offset) / 256.f);
+  // Leaves the unbiased whole part in the low nine bits.
+  constexpr float kRounder = (12582912.f - 127.f) / 256.f;
+  const float whole = __fadd_rn(exponent, kRounder);
+  const float f = exponent - __fsub_rn(whole, kRounder);
+  // A minimax cubic for 2^(256 f) on |256 f| <= 1/2, exact at 0.
+  constexpr float kLinear = 0.69328293f * 0x1p8f;
+  constexpr float kSquare = 0.24221096f * 0x1p16f;
+  constexpr float kCube = 0.05500893f * 0x1p24f;
+  const float power = fmaf(fmaf(fmaf(kCube, f, kSquare), f, kLinear), f, 1.f);
+  return __int_as_float(__float_as_int(power) + (__float_as_int(whole) << 23));
+}
+
 struct RowResult {
   float gain;  // Turns the accumulated row into the output.
   RowStatistics statistics;
@@ -21,7 +38,8 @@ struct RowResult {
 
 // The running state of a lane's two rows. A row's shift trails its maximum: it moves only when a
 // weight would pass 2^kHeadroom, so most tiles need no row maximum, no shuffle and no rescaling.
-template <class Element>
+// Where the special function unit is the limit, every kPolynomialEvery-th exponential avoids it.
+template <class Element, int kPolynomialEvery = 0>
 class OnlineSoftmax {
  public:
   static constexpr float kHeadroom = 8.f;
@@ -40,7 +58,10 @@ class OnlineSoftmax {
     float offset[2] = {shift_[0] * kLog2E, shift_[1] * kLog2E};
     const bool moved = kFirstTile || !__all_sync(kWholeWarp, fits(scores, factor, offset));
     if (moved) move_shift(scores, factor, offset, correction);
-    scores.for_each([&](float& x, int half, int) { x = ptx::exp2(x * factor - offset[half]); });
+    scores.for_each([&](float& x, int half, int slot) {
+      x = by_polynomial(slot) ? exp2_by_polynomial(x, factor, offset[half])
+                              : ptx::exp2(x * factor - offset[half]);
+    });
     scores.for_each([&](float& x, int half, int) { sum_[half] += x; });
     return moved;
   }
@@ -61,6 +82,10 @@ class OnlineSoftmax {
   }
 
  private:
+  SDPA_DEVICE static constexpr bool by_polynomial(int slot) {
+    return kPolynomialEvery > 0 && (slot + 1) % greater(kPolynomialEvery, 1) == 0;
+  }
+
   // Whether the present shifts serve the lane's scores. Read as integers, floats order rightly
   // against zero and above, and Hopper takes the maximum of three integers in one instruction.
   template <int kColumns>
@@ -84,10 +109,12 @@ class OnlineSoftmax {
   SDPA_DEVICE void move_shift(Fragment<kColumns>& scores, float& factor, float (&offset)[2],
                               float (&correction)[2]) {
     float largest[2] = {-kInfinity, -kInfinity};
-    scores.for_each([&](float& x, int half, int) { largest[half] = fmaxf(largest[half], x); });
+    scores.for_each([&](float& x, int half, int) { largest[half] = ptx::max_or_nan(largest[half], x); });
     float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      // The polynomial would lose a NaN.
+      if (kPolynomialEvery > 0 && isnan(largest[half])) sum_[half] = largest[half];
       largest[half] = fmaxf(shift_[half], __fmul_rn(quad_max(largest[half]), scale_));
       shift[half] = largest[half] == -kInfinity ? 0.f : largest[half];
       correction[half] = ptx::exp2((shift_[half] - shift[half]) * kLog2E);

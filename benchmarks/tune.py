@@ -1,0 +1,150 @@
+"""Times candidate rows for the flash kernels' tuning table, and merges the winners into it.
+
+CANDIDATES has the table's format, and may repeat a key. Each key's present row competes too.
+Rows with other keys are left as they are.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.cases import Case
+from benchmarks.trials import Trial, run_trials
+
+ROOT = Path(__file__).parents[1]
+FLASH = ROOT / "csrc/cuda/flash"
+sys.path.append(str(FLASH))
+
+from tuning_table import DTYPES, Key, Row, merge_rows, read_rows  # noqa: E402
+
+TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# A candidate must beat the present row by more than timings vary.
+LEAST_GAIN = 1.01
+# Queries, keys and shape traits. The traits rise in weight, as in core/tuning.h.
+TRAITS = ("short", "causal", "few_keys", "tiny")
+SAMPLES = [
+    (3000, 3000, set[str]()),
+    (6144, 6144, set[str]()),
+    (6144, 6144, {"causal"}),
+    (700, 700, {"short"}),
+    (1024, 1024, {"short"}),
+    (1024, 1024, {"short", "causal"}),
+    (3072, 60, {"few_keys"}),
+    (56, 56, {"short", "few_keys", "tiny"}),
+]
+
+
+def timed_dtype(key: Key) -> str:
+    """Both 16-bit dtypes compile to the same schedule, so one stands for both."""
+    return DTYPES[key.dtype][-1]
+
+
+def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
+    """Problems of the kinds that this key serves and no more specific one does."""
+    rivals = {other for other in table_keys | {key} if replace(other, kind=key.kind) == key}
+    cases = []
+    for queries, keys, traits in SAMPLES:
+        serving = [rival for rival in rivals if traits.issuperset(rival.traits)]
+        weights = {rival: sum(1 << TRAITS.index(t) for t in rival.traits) for rival in serving}
+        if key in weights and weights[key] == max(weights.values()):
+            causal = "causal" in traits
+            cases.append(
+                Case(
+                    f"{queries}x{keys}" + "-causal" * causal,
+                    (18432 // queries, 2048 // key.head_dim, queries, key.head_dim),
+                    TORCH_DTYPES[timed_dtype(key)],
+                    causal=causal,
+                    mask=None if key.variant == "plain" else "learned",
+                    keys=keys,
+                    value_dim=key.value_dim,
+                )
+            )
+    return cases
+
+
+def kernel_indices(rows: list[Row]) -> list[int]:
+    """Each row's last kernel, counted as the build lists them."""
+    counts: dict[str, int] = defaultdict(int)
+    indices = []
+    for row in rows:
+        counts[row.key.direction] += len(DTYPES[row.key.dtype])
+        indices.append(counts[row.key.direction] - 1)
+    return indices
+
+
+def choose_winners(times: list[tuple[Row, list[float | str]]], present: list[Row]) -> list[Row]:
+    """For each key, the fastest row that was never rejected, unless the present one is as good."""
+    best: dict[Key, tuple[float, Row]] = {}
+    for row, results in times:
+        if results and not any(isinstance(result, str) for result in results):
+            mean = statistics.geometric_mean(map(float, results))
+            score = mean if row in present else mean * LEAST_GAIN
+            if row.key not in best or score < best[row.key][0]:
+                best[row.key] = score, row
+    return [row for _, row in best.values() if row not in present]
+
+
+def build(rows: list[Row], folder: Path) -> None:
+    """Installs the package into `folder` with these rows, unless it is there already."""
+    table, text = folder / "rows.txt", "".join(f"{row}\n" for row in rows)
+    built = folder / "built.txt"
+    if built.exists() and built.read_text() == text:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    table.write_text(text)
+    install = ["pip", "install", "--no-deps", "--upgrade", "--target", str(folder), str(ROOT)]
+    variables = {"SDPA_EXT_TUNING_TABLE": str(table), "TORCH_CUDA_ARCH_LIST": "9.0"}
+    subprocess.check_call([sys.executable, "-m", *install], env=os.environ | variables)
+    built.write_text(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
+    parser.add_argument("candidates", type=Path)
+    parser.add_argument("--table", type=Path, default=FLASH / "tuning.txt")
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/tuning", help="for the build")
+    parser.add_argument("--build-only", action="store_true", help="needs no GPU")
+    options = parser.parse_args()
+    try:
+        present, candidates = read_rows(options.table), read_rows(options.candidates)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if foreign := [row for row in candidates if row.key.architecture != "sm90"]:
+        parser.error(f"the flash kernels run on sm90 alone, but a candidate is: {foreign[0]}")
+
+    rows = [row for row in present if row.key.architecture == "sm90"] + candidates
+    built = [replace(row, key=replace(row.key, dtype=timed_dtype(row.key))) for row in rows]
+    build(built, options.folder.resolve())
+    if options.build_only:
+        return
+    sys.path.insert(0, str(options.folder.resolve()))
+
+    tuned_keys = {row.key for row in candidates}
+    entries = [
+        (Trial(case, row.key.direction, index), position)
+        for position, (row, index) in enumerate(zip(rows, kernel_indices(built), strict=True))
+        if row.key in tuned_keys
+        for case in sample_cases(row.key, {other.key for other in rows})
+    ]
+    entries.sort(key=lambda entry: str(entry[0].case))
+    times: list[tuple[Row, list[float | str]]] = [(row, []) for row in rows]
+    results = run_trials([trial for trial, _ in entries])
+    for (trial, position), result in zip(entries, results, strict=True):
+        shown = result if isinstance(result, str) else f"{result:.4f} ms"
+        print(f"{trial.case.name:17} {shown:12} {rows[position]}", flush=True)
+        times[position][1].append(result)
+
+    winners = choose_winners(times, present)
+    options.table.write_text(merge_rows(options.table.read_text(), winners))
+    print(f"\n{len(winners)} rows merged into {options.table}", *winners, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

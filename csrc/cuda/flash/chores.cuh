@@ -1,0 +1,96 @@
+// The three warps beside the backward's producer. Two prepare the query tiles of planes to come
+// and finish those of planes that are done, so that these trips through memory overlap the
+// products. The third reports the block's finished tickets to the rest of the chip.
+//
+// No block depends on another's being resident. Tiles to prepare are claimed by running warps,
+// which never wait. Tiles to finish are dealt out beforehand, and a warp leaves those that are not
+// ready when its block ends to the pass that follows the kernel.
+#pragma once
+
+#include "cuda/flash/backward_layout.cuh"
+#include "cuda/flash/query_tile.cuh"
+#include "cuda/ptx/ordering.cuh"
+
+namespace sdpa_ext::flash {
+
+template <class Config>
+class ChoreWarp {
+  using Pass = QueryTilePass<typename Config::Element>;
+  static constexpr Crew kAlone{0, 1};
+
+ public:
+  SDPA_DEVICE ChoreWarp(const BackwardArguments& arguments, BackwardShared<Config>& shared)
+      : arguments_(arguments), chores_(arguments.chores), shared_(shared) {}
+
+  SDPA_DEVICE void run(int index) {
+    if (index == Chores::kWarps) {
+      if constexpr (Config::kFinishes) report_tickets();
+      return;
+    }
+    if constexpr (Config::kPrepares) prepare_tiles();
+    if constexpr (Config::kFinishes) finish_tiles(blockIdx.x * Chores::kWarps + index);
+  }
+
+ private:
+  SDPA_DEVICE void prepare_tiles() {
+    while (true) {
+      const uint32_t number = chores_.prepared_before + take_one(chores_.claimed);
+      if (number >= chores_.tiles) return;
+      const Pass pass(arguments_, number);
+      if (pass.exists()) {
+        // Too few registers are left here to keep memory busy with loads.
+        if (ptx::elect_one()) {
+          Config::GradOutTile::prefetch(arguments_.out, pass.rows());
+          Config::GradOutTile::prefetch(arguments_.grad_out, pass.rows());
+        }
+        const bool any_shift = __any_sync(tile::kWholeWarp, pass.prepare(kAlone));
+        if (tile::lane() == 0) pass.record_shift(any_shift);
+        __syncwarp();
+      }
+      if (tile::lane() == 0) ptx::increment_releasing(chores_.prepared + plane_of(number));
+    }
+  }
+
+  SDPA_DEVICE void finish_tiles(uint32_t warp) {
+    if (arguments_.blocks.sums == nullptr) return;
+    uint32_t number = warp;
+    for (; number < chores_.tiles && wait_for_plane(plane_of(number)); number += chores_.warps) {
+      const Pass pass(arguments_, number);
+      if (!pass.exists()) continue;
+      if (ptx::elect_one()) ptx::prefetch_bytes_to_l2(pass.sums(), pass.sum_count() * 16);
+      pass.finish(kAlone);
+    }
+    if (tile::lane() == 0) chores_.unfinished[warp] = number;
+  }
+
+  // Returns false if the block's work runs out first.
+  SDPA_DEVICE bool wait_for_plane(uint32_t plane) {
+    while (!__any_sync(tile::kWholeWarp, tile::lane() == 0 && atomicOr(&shared_.ending, 0))) {
+      const uint32_t retired = ptx::load_acquiring(chores_.retired + plane);
+      if (__all_sync(tile::kWholeWarp, retired == arguments_.queue.schedule.tiles)) return true;
+
+      __nanosleep(1000);
+    }
+    return false;
+  }
+
+  // The fence takes as long as a step, which is why no consumer does this.
+  SDPA_DEVICE void report_tickets() {
+    for (uint32_t works = 0;; ++works) {
+      shared_.retire_ring.wait_until_full(works);
+      const BackwardWork& work = shared_.work[works];
+      if (work.batch < 0) break;
+      if (tile::lane() == 0) ptx::increment_releasing(chores_.retired + work.plane);
+      shared_.retire_ring.release(works);
+    }
+    if (tile::lane() == 0) atomicExch(&shared_.ending, 1);
+  }
+
+  SDPA_DEVICE uint32_t plane_of(uint32_t number) const { return number / chores_.tiles_per_plane; }
+
+  const BackwardArguments& arguments_;
+  const Chores& chores_;
+  BackwardShared<Config>& shared_;
+};
+
+}  // namespace sdpa_ext::flash
