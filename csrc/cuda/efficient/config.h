@@ -82,6 +82,7 @@ struct Shape {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kStrips = kWarpRows / 16;  // A strip is the 16 rows of one fragment.
   static constexpr int kSliceDim = kDim / kSlices;
+  static constexpr bool kBackward = kGiven.pass != Pass::Forward;
   static constexpr bool kTransposed = kGiven.transposed();
   static constexpr bool kInRegisters = kGiven.home == Home::Registers;
   static constexpr bool kSplit = sizeof(Element) == 4;  // See split.cuh.

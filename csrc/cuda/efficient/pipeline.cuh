@@ -1,6 +1,7 @@
 // Brings a block's operands into shared memory, and streams tiles past the resident rows.
 #pragma once
 
+#include "cuda/efficient/sources.cuh"
 #include "cuda/efficient/walk.cuh"
 
 namespace sdpa_ext::cuda::efficient {
@@ -29,7 +30,11 @@ template <class Shape>
 class Pipeline {
  public:
   SDPA_DEVICE Pipeline(const Arguments& arguments, const Work& work, Warp<Shape> warp)
-      : resident{{warp, 0}, {warp, 1}}, arguments_(arguments), work_(work), warp_(warp) {}
+      : resident{{warp, 0}, {warp, 1}},
+        arguments_(arguments),
+        work_(work),
+        warp_(warp),
+        sources_(arguments, work) {}
 
   // Calls visit(step, stage) on each tile that the warp sees. With two stages a tile costs one
   // barrier, which both publishes this tile and shows that all have left the one before.
@@ -58,21 +63,21 @@ class Pipeline {
   // Loads the resident rows, and starts on the first tile.
   SDPA_DEVICE void start(Step step) {
     if constexpr (Shape::kTransposed) {
-      fetch_keys(resident[0].tile, resident[1].tile, work_.head, work_.first_row);
+      sources_.fetch_keys(resident[0].tile, resident[1].tile, work_.first_row);
     } else {
-      fetch_queries<Shape::kRows>(resident[0].tile, resident[1].tile, Stage<Shape>{0}.terms(),
-                                  work_.head, work_.first_row);
+      sources_.template fetch_queries<Shape::kRows>(
+          resident[0].tile, resident[1].tile, Stage<Shape>{0}.terms(), work_.head, work_.first_row);
     }
     if constexpr (!Shape::kInRegisters) fetch(step, {0});
     if constexpr (Shape::kInRegisters || Shape::kSplit) {
       ptx::wait_for_copies<Shape::kInRegisters ? 0 : 1>();
       resident[0].tile.prepare();
-      if constexpr (kBackward) resident[1].tile.prepare();
+      if constexpr (Shape::kBackward) resident[1].tile.prepare();
     }
     if constexpr (Shape::kInRegisters) {
       __syncthreads();
       resident[0].move_to_registers();
-      if constexpr (kBackward) resident[1].move_to_registers();
+      if constexpr (Shape::kBackward) resident[1].move_to_registers();
       __syncthreads();
       fetch(step, {0});
     }
@@ -88,57 +93,19 @@ class Pipeline {
   Resident<Shape> resident[2];  // A forward uses the first alone.
 
  private:
-  using Element = typename Shape::Element;
-  static constexpr bool kBackward = Shape::kConfig.pass != Pass::Forward;
-
   SDPA_DEVICE void fetch(Step step, Stage<Shape> stage) const {
     if constexpr (Shape::kTransposed) {
-      fetch_queries<Shape::kColumns>(stage.tile(0), stage.tile(1), stage.terms(), step.head,
-                                     step.first_column());
+      sources_.template fetch_queries<Shape::kColumns>(stage.tile(0), stage.tile(1), stage.terms(),
+                                                       step.head, step.first_column());
     } else {
-      const int kv_head = work_.head / arguments_.problem.group_size();
-      fetch_keys(stage.tile(0), stage.tile(1), kv_head, step.first_column());
+      sources_.fetch_keys(stage.tile(0), stage.tile(1), step.first_column());
     }
-  }
-
-  template <class Tile>
-  SDPA_DEVICE void fetch_keys(const Tile& key, const Tile& value, int kv_head, int first) const {
-    const Problem& problem = arguments_.problem;
-    const int row = work_.sequence.key_begin + first;
-    const int count = work_.sequence.key_length - first;
-    key.fetch(rows_of(problem.key, kv_head, row, count, problem.head_dim));
-    value.fetch(rows_of(problem.value, kv_head, row, count, problem.value_dim));
-    ptx::commit_copies();
-  }
-
-  // A query past the end has zeros for its terms and its grad_out, so it adds to no gradient.
-  template <int kCount, class Tile>
-  SDPA_DEVICE void fetch_queries(const Tile& query, const Tile& grad_out, QueryTerms* terms,
-                                 int head, int first) const {
-    const Problem& problem = arguments_.problem;
-    const int row = work_.sequence.query_begin + first;
-    const int count = work_.sequence.query_length - first;
-    query.fetch(rows_of(problem.query, head, row, count, problem.head_dim));
-    if constexpr (kBackward) {
-      static_assert(kCount <= Shape::kThreads);
-      grad_out.fetch(rows_of(arguments_.gradients.out, head, row, count, problem.value_dim));
-      const int own = threadIdx.x;
-      if (own < kCount) {
-        const QueryTerms* source = arguments_.terms + problem.row_index(work_.batch, head, row);
-        ptx::copy_async_or_zero(ptx::shared_address(terms + own), source + own, own < count);
-      }
-    }
-    ptx::commit_copies();
-  }
-
-  SDPA_DEVICE GlobalRows<Element> rows_of(const RowTensor& tensor, int head, int row, int count,
-                                          int dim) const {
-    return {tensor.row<const Element>(work_.batch, head, row), tensor.row_stride, count, dim};
   }
 
   const Arguments& arguments_;
   const Work& work_;
   Warp<Shape> warp_;
+  const Sources<Shape> sources_;
 };
 
 }  // namespace sdpa_ext::cuda::efficient

@@ -18,12 +18,11 @@ SDPA_DEVICE char* shared_memory() {
   return bytes;
 }
 
-// Consecutive rows in global memory. A tile holds zeros past `count` and past `dim`.
-template <class Element>
+// A sequence's rows of one head in global memory. A tile holds zeros past `length` and past `dim`.
 struct GlobalRows {
-  const Element* first;
-  int64_t stride;
-  int count;
+  const char* start;
+  int64_t pitch;  // In bytes.
+  int length;
   int dim;
 };
 
@@ -44,24 +43,24 @@ class SharedTile {
   SDPA_DEVICE explicit SharedTile(int byte_offset) : data_(shared_memory() + byte_offset) {}
 
   // Starts the copies.
-  SDPA_DEVICE void fetch(const GlobalRows<Element>& source) const {
+  SDPA_DEVICE void fetch(const GlobalRows& source, int first_row) const {
     constexpr int kLanes = greater(kPanelChunks, 32 / kRowsPerWarp);  // That copy one row.
     static_assert(kRowChunks % kLanes == 0);
     const int own_row = threadIdx.x / 32 * kRowsPerWarp + tile::lane() / kLanes;
     const int own_chunk = tile::lane() % kLanes;
     const int own_offset = offset(own_row, own_chunk);
-    const int rows_left = source.count - own_row;
+    const uint32_t source_row = first_row + own_row;
+    const int rows_left = source.length - source_row;
     const int dim_left = source.dim - own_chunk * kChunkElements;
-    const Element* from = source.first + own_row * source.stride + own_chunk * kChunkElements;
+    const char* from = source.start + source_row * source.pitch + own_chunk * 16;
 #pragma unroll
     for (int row = 0; row < kRowsPerWarp; row += 32 / kLanes) {
 #pragma unroll
       for (int chunk = 0; chunk < kRowChunks; chunk += kLanes) {
-        const int column = chunk * kChunkElements;
-        ptx::copy_async_or_zero(address(moved(own_offset, row, chunk)), from + column,
-                                row < rows_left && column < dim_left);
+        ptx::copy_async_or_zero(address(moved(own_offset, row, chunk)), from + chunk * 16,
+                                row < rows_left && chunk * kChunkElements < dim_left);
       }
-      from += 32 / kLanes * source.stride;
+      from += 32 / kLanes * source.pitch;
     }
   }
 

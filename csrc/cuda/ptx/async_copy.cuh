@@ -8,10 +8,11 @@
 
 namespace sdpa_ext::ptx {
 
-// Copies 16 aligned bytes.
-SDPA_DEVICE void copy_async(uint32_t destination, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination), "l"(source)
-               : "memory");
+// The same address, which the compiler must then keep whole, not rebuild from parts at each use.
+template <class T>
+SDPA_DEVICE const T* kept(const T* address) {
+  asm("" : "+l"(address));
+  return address;
 }
 
 // Copies 16 aligned bytes if they exist, and otherwise writes zeros without reading `source`.

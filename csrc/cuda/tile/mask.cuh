@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/sequence.h"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/fragment.cuh"
 
@@ -21,7 +22,8 @@ struct MaskPlane {
   int last_key;
 
   SDPA_DEVICE MaskPlane(const ScoreTensor& mask, const Sequence& sequence, int batch, int head)
-      : corner(static_cast<const char*>(mask.data) + mask.offset(batch, head, 0, 0) * kBytes),
+      : corner(ptx::kept(static_cast<const char*>(mask.data) +
+                         mask.offset(batch, head, 0, 0) * kBytes)),
         query_pitch(mask.query_stride * kBytes),
         key_pitch(mask.key_stride * kBytes),
         last_query(sequence.query_length - 1),
@@ -54,7 +56,7 @@ SDPA_DEVICE void add_mask_singly(Fragment<kColumns> (&strips)[kStrips],
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
     const int row = place.row(i);
-    rows[i] = mask.corner + (kTransposed ? mask.to_key(row) : mask.to_query(row));
+    rows[i] = ptx::kept(mask.corner + (kTransposed ? mask.to_key(row) : mask.to_query(row)));
   }
 #pragma unroll
   for (int slot = 0; slot < kColumns / 4; ++slot) {
@@ -80,7 +82,7 @@ SDPA_DEVICE float2 load_mask_pair(const MaskPlane<Entry>& mask, int query, int f
                                   int step) {
   const auto address = [&](int down, int along) {
     const char* row = mask.corner + (first_key + along) * mask.kBytes + mask.to_query(query + down);
-    return row + step * mask.kBytes;
+    return ptx::kept(row) + step * mask.kBytes;
   };
   if constexpr (sizeof(Entry) == 2) {
     const auto word = load_at<uint32_t>(address(first_row_of_lane(), first_column_of_lane()));
