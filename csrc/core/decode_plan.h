@@ -78,18 +78,28 @@ inline int choose_decode_splits(const Problem& problem, const Hardware& hardware
   constexpr int kBytesWorthAMerge = 192 << 10;
   if (tiles <= kBytesWorthAMerge / tiling.stage_bytes()) return 1;
 
-  // Blocks of equal work run best as one wave. Otherwise they are made small and many, so that the
-  // GPU hands them out as multiprocessors fall free and the last of them ends soon after the rest.
+  // With this much on its way to each multiprocessor the memory is busy, and more only slows it.
+  constexpr int kBytesInFlight = 64 << 10;
+  const int64_t enough = hardware.multiprocessors *
+                         ceil_div(kBytesInFlight, (tiling.stages - 1) * tiling.stage_bytes());
+  const int64_t resident =
+      hardware.multiprocessors * greater(hardware.shared_memory / tiling.shared_memory(), 1);
+
+  // Blocks of equal work run best as one wave.
+  int64_t splits = enough / units;
+  if (4 * splits * units < 3 * enough) splits = resident / units;
+  splits = lesser<int64_t>(splits, tiles / 2);
+
+  // Otherwise they are made small and many, so that the GPU hands them out as multiprocessors fall
+  // free and the last of them ends soon after the rest.
   constexpr int kWaves = 6;
   constexpr int kLeastBytesPerBlock = 256 << 10;
-  const int resident =
-      hardware.multiprocessors * greater(hardware.shared_memory / tiling.shared_memory(), 1);
   const bool lengths_differ = problem.key_lengths != nullptr || problem.is_ragged() ||
                               (problem.has_mask() && problem.mask.batch_stride != 0);
-  int64_t splits = lesser<int64_t>(resident / units, tiles / 2);
-  if (units > resident || (lengths_differ && problem.batch > 1)) {
+  const bool last_wave_is_thin = units > resident && (units - 1) % resident < enough * 3 / 4;
+  if (last_wave_is_thin || (lengths_differ && problem.batch > 1)) {
     const int most = tiles / (kLeastBytesPerBlock / tiling.stage_bytes());
-    splits = greater(splits, lesser<int64_t>(ceil_div<int64_t>(kWaves * resident, units), most));
+    splits = greater(splits, lesser<int64_t>(ceil_div(kWaves * resident, units), most));
   }
   const int least = problem.has_mask() ? ceil_div(tiles, DecodeTiling::kMostMaskedTiles) : 1;
   return greater(static_cast<int>(splits), least);
@@ -106,7 +116,11 @@ inline DecodePlan plan_decode(const Problem& problem, const Hardware& hardware) 
   const bool batch_shares_keys =
       problem.batch > 1 && problem.key.batch_stride == 0 && !problem.is_ragged();
   const bool heads_share_keys = problem.kv_heads > 1 && problem.key.head_stride == 0;
-  plan.streams = plan.units_per_kv_head == 1 && !batch_shares_keys && !heads_share_keys;
+  // Past several times the cache's size, sparing the cache saves less than the hint costs.
+  const double bytes =
+      2.0 * plan.units * problem.key_length * (problem.head_dim + problem.value_dim);
+  const bool is_long = plan.splits == 1 && bytes > 6.0 * hardware.l2_cache;
+  plan.streams = plan.units_per_kv_head == 1 && !batch_shares_keys && !heads_share_keys && !is_long;
   return plan;
 }
 

@@ -212,6 +212,9 @@ __global__ void __launch_bounds__(kThreads)
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }
 
+#if __CUDA_ARCH__ >= 900
+  ptx::allow_next_kernel();
+#endif
   __syncthreads();
   merge_warps(arguments, work, out, softmax, *reinterpret_cast<WarpResults<kDim>*>(shared_memory));
 }

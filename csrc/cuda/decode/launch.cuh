@@ -1,12 +1,19 @@
 // Runs a decoding plan with one compiled configuration.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "cuda/decode/kernel.cuh"
 #include "cuda/runtime.cuh"
 
 namespace sdpa_ext::cuda::decode {
+
+// Code for an older chip, which the driver may have compiled for this one, has no wait in it.
+inline Start merge_start(const Hardware& hardware) {
+  constexpr bool kWaits = std::max({__CUDA_ARCH_LIST__}) >= 900;
+  return kWaits && hardware.architecture >= 90 ? Start::Early : Start::InOrder;
+}
 
 template <class Config>
 void run(const Problem& problem, const Outputs& outputs, const DecodePlan& plan, Context& context) {
@@ -27,8 +34,9 @@ void run(const Problem& problem, const Outputs& outputs, const DecodePlan& plan,
       lesser<int>(std::bit_ceil<unsigned>(ceil_div(plan.splits, kSplitsInFlight)), 32);
   const int64_t threads = rows * (problem.value_dim / Partial::kColumns) * team_size;
   launch<merge_splits_kernel<typename Config::Element>>(
-      {dim3(ceil_div<int64_t>(threads, kMergeThreads)), kMergeThreads}, context, arguments,
-      team_size);
+      {dim3(ceil_div<int64_t>(threads, kMergeThreads)), kMergeThreads, 0,
+       merge_start(context.hardware)},
+      context, arguments, team_size);
 }
 
 }  // namespace sdpa_ext::cuda::decode

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/decode/work.cuh"
+#include "cuda/ptx/ordering.cuh"
 #include "cuda/tile/fragment.cuh"
 
 namespace sdpa_ext::cuda::decode {
@@ -96,6 +97,9 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int64_t row_index = team / teams_per_row;
   const bool exists = row_index < int64_t{problem.batch} * problem.heads * problem.query_length;
 
+#if __CUDA_ARCH__ >= 900
+  ptx::wait_for_previous_kernel();
+#endif
   Partial partial;
   for (int first = member; first < splits && exists; first += kSplitsInFlight * team_size) {
     RowStatistics statistics[kSplitsInFlight];
