@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from functools import partial
@@ -19,7 +20,7 @@ from benchmarks.results import OURS, Measurement, Result, Run
 from benchmarks.runner import Settings, compile_flex, describe_error, measure_case
 from benchmarks.whole_models import MODELS, ModelCase, measure_model
 
-GROUPS = {**cases.GROUPS, "whole-models": MODELS}
+GROUPS: dict[str, Sequence[Case | ModelCase]] = {**cases.GROUPS, "whole-models": MODELS}
 DEFAULT_GROUPS = {"cuda": ["dense", "models", "bias", "mask", "fp32", "decode"], "cpu": ["cpu"]}
 
 Selection = list[tuple[str, Case | ModelCase]]

@@ -13,6 +13,7 @@ import sdpa_ext
 from benchmarks.cases import Case
 from benchmarks.inputs import BIASES, Inputs, document_ends, window_width
 from benchmarks.results import FLEX, OURS
+from sdpa_ext._attention import Backend
 
 STOCK_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -38,7 +39,7 @@ def expand(names: list[str], case: Case, device: torch.device) -> list[str]:
 
 
 @contextmanager
-def _enabled(backend: str) -> Iterator[None]:
+def _enabled(backend: Backend) -> Iterator[None]:
     sdpa_ext.enable(backend=backend, strict=True)
     try:
         yield
@@ -46,14 +47,16 @@ def _enabled(backend: str) -> Iterator[None]:
         sdpa_ext.disable()
 
 
-def scope(name: str, backend: str = "auto") -> AbstractContextManager[object]:
+def scope(name: str, backend: Backend = "auto") -> AbstractContextManager[object]:
     """Sends F.scaled_dot_product_attention to a contender. `backend` is sdpa_ext's."""
     if name == OURS:
         return _enabled(backend)
     return sdpa_kernel(STOCK_BACKENDS[name]) if name in STOCK_BACKENDS else nullcontext()
 
 
-def forward(name: str, case: Case, inputs: Inputs, backend: str = "auto") -> Callable[[], Tensor]:
+def forward(
+    name: str, case: Case, inputs: Inputs, backend: Backend = "auto"
+) -> Callable[[], Tensor]:
     """A contender's forward on these inputs, to be called within its scope."""
     if name == FLEX:
         return _flex(case, inputs)
@@ -71,14 +74,14 @@ def forward(name: str, case: Case, inputs: Inputs, backend: str = "auto") -> Cal
     )
 
 
-def _windowed(case: Case, inputs: Inputs, backend: str) -> Callable[[], Tensor]:
+def _windowed(case: Case, inputs: Inputs, backend: Backend) -> Callable[[], Tensor]:
     window = (window_width(case.key_length) - 1, 0)
     return lambda: sdpa_ext.attention(
         inputs.query, inputs.key, inputs.value, window_size=window, backend=backend
     )
 
 
-def _ragged(case: Case, inputs: Inputs, backend: str) -> Callable[[], Tensor]:
+def _ragged(case: Case, inputs: Inputs, backend: Backend) -> Callable[[], Tensor]:
     bounds = [0, *document_ends(case.key_length)]
     longest = max(end - begin for begin, end in pairwise(bounds))
     offsets = torch.tensor(bounds, dtype=torch.int32, device=inputs.query.device)

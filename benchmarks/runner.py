@@ -11,6 +11,7 @@ from benchmarks.accuracy import Reference
 from benchmarks.cases import Case
 from benchmarks.inputs import Inputs, make_inputs
 from benchmarks.results import OURS, Measurement
+from sdpa_ext._attention import Backend
 from sdpa_ext._measure import TOLERANCE, peak_mebibytes
 
 # A peer is timed unless it is plainly wrong, so that a strict check never hides a fast one.
@@ -21,7 +22,7 @@ PEER_TOLERANCE_FACTOR = 10
 class Settings:
     device: torch.device
     contenders: list[str]
-    backend: str = "auto"
+    backend: Backend = "auto"
     rounds: int = timing.ROUNDS
     record_kernels: bool = True
 
@@ -44,7 +45,7 @@ def measure_case(case: Case, settings: Settings) -> dict[str, Measurement]:
     inputs = make_inputs(case, device)
     reference = Reference(case, inputs)
     measurements = {}
-    timers = {}
+    timers: dict[tuple[str, str], timing.Timer] = {}
     for name in contenders.expand(settings.contenders, case, device):
         try:
             with contenders.scope(name, settings.backend), warnings.catch_warnings():

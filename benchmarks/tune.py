@@ -22,13 +22,12 @@ ROOT = Path(__file__).parents[1]
 FLASH = ROOT / "csrc/cuda/flash"
 sys.path.append(str(FLASH))
 
-from tuning_table import DTYPES, Key, Row, merge_rows, read_rows  # noqa: E402
+from tuning_table import DTYPES, TRAITS, Key, Row, merge_rows, read_rows  # noqa: E402
 
 TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # A candidate must beat the present row by more than timings vary.
 LEAST_GAIN = 1.01
-# Queries, keys and shape traits. The traits rise in weight, as in core/tuning.h.
-TRAITS = ("short", "causal", "few_keys", "tiny")
+# Queries, keys and shape traits.
 SAMPLES = [
     (3000, 3000, set[str]()),
     (6144, 6144, set[str]()),
@@ -37,6 +36,7 @@ SAMPLES = [
     (1024, 1024, {"short"}),
     (1024, 1024, {"short", "causal"}),
     (3072, 60, {"few_keys"}),
+    (900, 900, {"short", "small"}),
     (56, 56, {"short", "few_keys", "tiny"}),
 ]
 
@@ -55,13 +55,15 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
         weights = {rival: sum(1 << TRAITS.index(t) for t in rival.traits) for rival in serving}
         if key in weights and weights[key] == max(weights.values()):
             causal = "causal" in traits
+            batch, heads = (1, 6) if "small" in traits else (18432 // queries, 2048 // key.head_dim)
             cases.append(
                 Case(
                     f"{queries}x{keys}" + "-causal" * causal,
-                    (18432 // queries, 2048 // key.head_dim, queries, key.head_dim),
+                    (batch, heads, queries, key.head_dim),
                     TORCH_DTYPES[timed_dtype(key)],
                     causal=causal,
-                    mask=None if key.variant == "plain" else "learned",
+                    mask="learned" if key.variant in ("bias", "general") else None,
+                    dropout=0.1 * (key.variant == "dropout"),
                     keys=keys,
                     value_dim=key.value_dim,
                 )

@@ -66,7 +66,7 @@ def main() -> None:
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 2, 2 * ranks, 128 * ranks, 64).to(device)
     whole = F.scaled_dot_product_attention(
-        *(x.double() for x in (query, key, value)), is_causal=True
+        query.double(), key.double(), value.double(), is_causal=True
     )
 
     sdpa_ext.enable(strict=True)

@@ -47,7 +47,8 @@ class Call:
 def calls_for_flash_rows():
     variants = {
         "plain": {},
-        "bias": {"mask": Mask("bias", "random", "1HLS", gradient=True), "dropout": 0.1},
+        "bias": {"mask": Mask("bias", "random", "1HLS", gradient=True)},
+        "dropout": {"mask": Mask("bias", "random", "1HLS", gradient=True), "dropout": 0.1},
         "general": {"mask": Mask(float32=True, gradient=True), "softcap": 5.0, "dropout": 0.1},
     }
     keys = [row.key for row in tuning_table.read_rows(TUNING_TABLE)]
@@ -61,8 +62,11 @@ def calls_for_flash_rows():
             case = case.but(queries=2100, heads=1)
         if "few_keys" in key.traits:
             case = case.but(keys=56)
+        multiprocessors = 0 if "small" in key.traits else 2
         for dtype in tuning_table.DTYPES[key.dtype]:
-            yield Call("flash", case.but(dtype={"fp16": FP16, "bf16": BF16}[dtype]), 2)
+            yield Call(
+                "flash", case.but(dtype={"fp16": FP16, "bf16": BF16}[dtype]), multiprocessors
+            )
 
 
 def calls_for_efficient_shapes():

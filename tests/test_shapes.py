@@ -38,7 +38,7 @@ def test_empty_dims(kernel, route, dtype, empty, biased):
         (batch, heads, keys, value_dim),
         (queries, keys) if biased else None,
     )
-    if empty == "D" and (route == "op" or torch.__version__ < "2.12"):
+    if empty == "D":
         check(kernel, arguments, route, among={"flash", "efficient", "portable"})
         return
     if route == "op":

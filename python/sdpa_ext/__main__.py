@@ -22,10 +22,13 @@ class Call:
     inputs: list[torch.Tensor]  # Query, key, value and perhaps a mask.
     grad_out: torch.Tensor
 
+    def arguments(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        query, key, value, *mask = self.inputs
+        return query, key, value, mask[0] if mask else None
+
     def step(self) -> list[torch.Tensor]:
         """The output and every gradient."""
-        query, key, value, *mask = self.inputs
-        out = F.scaled_dot_product_attention(query, key, value, mask[0] if mask else None)
+        out = F.scaled_dot_product_attention(*self.arguments())
         leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
         return [out.detach(), *torch.autograd.grad(out, leaves, self.grad_out)]
 
@@ -93,7 +96,7 @@ def main() -> int:
         expected = call.reference()
         stock = measure(call, expected)
         with sdpa_ext.sdpa_kernel(strict=True):
-            kernel = sdpa_ext.explain(*call.inputs).kernel
+            kernel = sdpa_ext.explain(*call.arguments()).kernel
             ours = measure(call, expected)
         rows = [(name, f"sdpa_ext {kernel}", ours), ("", "stock PyTorch", stock)]
         for case, label, (error, time, peak) in rows:

@@ -68,8 +68,8 @@ def _attention(
         out, shift, log_sum = _attend(query, key, value, geometry, options)
     else:
         geometry = _ragged_geometry(query, key, options)
-        heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
-        out, shift, log_sum = _attend(*heads_first, geometry, options)  # type: ignore[call-arg]
+        key, value = key.transpose(0, 1), value.transpose(0, 1)
+        out, shift, log_sum = _attend(query.transpose(0, 1), key, value, geometry, options)
         out = out.transpose(0, 1)
     statistics = torch.cat([shift, log_sum], dim=-1)
     return _in_order_of(query, out), (shift + log_sum).squeeze(-1), statistics
@@ -262,8 +262,8 @@ def _varlen(
     *others: Any,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor]:
-    ragged = {"cu_seq_q": cu_seq_q, "cu_seq_k": cu_seq_k, "max_q": max_q, "max_k": max_k}
-    return _public(query, key, value, None, *others, **ragged, **keywords)
+    keywords.update(cu_seq_q=cu_seq_q, cu_seq_k=cu_seq_k, max_q=max_q, max_k=max_k)
+    return _public(query, key, value, None, *others, **keywords)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:

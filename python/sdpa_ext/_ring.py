@@ -111,4 +111,4 @@ def _sharded(local: Tensor, mesh: Any) -> DTensor:
     return DTensor.from_local(local, mesh, [Shard(_SEQUENCE_DIM)])
 
 
-custom_ops.update({FORWARD: _forward, BACKWARD: _backward})
+custom_ops.update({FORWARD: _forward, BACKWARD: _backward})  # type: ignore[dict-item]

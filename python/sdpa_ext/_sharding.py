@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
+from . import _switch
 from ._call import (
     BACKWARD,
     DIFFERENTIABLE,
@@ -43,7 +44,7 @@ def _strategy(op: OpOverload, schema: OpSchema) -> OpStrategy:
         if any(placements[name].is_shard() for name in DIFFERENTIABLE[:3]):
             choices.append([*_results(op, call, axis, inputs, placements), *placements.values()])
 
-    def keeps_groups_whole(input_specs: list[Any], _: Any) -> bool:
+    def keeps_groups_whole(input_specs: Any) -> bool:
         """Grouped heads must be cut between groups, by all the mesh dims together."""
         counts, parts = set(), 1
         for name, spec in zip(DIFFERENTIABLE[:3], input_specs, strict=False):
@@ -56,12 +57,11 @@ def _strategy(op: OpOverload, schema: OpSchema) -> OpStrategy:
                 parts = math.prod(cuts)
         return len(counts) <= 1 or all(count % parts == 0 for count in counts)
 
-    return expand_to_full_mesh_op_strategy(
-        mesh,
-        schema,
-        choices,
-        input_index=len(op._schema.returns),
-        is_valid_strategy_cb=keeps_groups_whole,
+    strategy = expand_to_full_mesh_op_strategy(
+        mesh, schema, choices, input_index=len(op._schema.returns)
+    )
+    return OpStrategy(
+        [each for each in strategy.strategies if keeps_groups_whole(each.input_specs)]
     )
 
 
@@ -104,9 +104,31 @@ def _reduce_to_forward(op: OpOverload, arguments: tuple[Any, ...], keywords: Cal
     return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **keywords)
 
 
+def _decompose(op: OpOverload, arguments: tuple[Any, ...], keywords: Call) -> Any:
+    """In inference mode composite ops reach DTensor whole. Newer releases would then spend minutes
+    trying placements on meta tensors, which SDPA never sends to us.
+    """
+    return op.decompose(*arguments, **keywords)
+
+
+def _handlers() -> Any:
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def _decompose_sdpa_while_on(on: bool) -> None:
+    sdpa = torch.ops.aten.scaled_dot_product_attention.default
+    if on:
+        _handlers().setdefault(sdpa, _decompose)
+    elif _handlers().get(sdpa) is _decompose:
+        del _handlers()[sdpa]
+
+
 for _op in (FORWARD, BACKWARD):
     # Every argument is part of the key under which DTensor caches its decision.
     DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
         _op, functools.partial(_strategy, _op), RuntimeSchemaInfo(static_argnum=0)
     )
-DTensor._op_dispatcher._custom_op_handlers[OVERRIDEABLE] = _reduce_to_forward
+_handlers()[OVERRIDEABLE] = _reduce_to_forward
+for _name in ("flash_attention", "efficient_attention", "varlen_attention"):
+    _handlers()[getattr(torch.ops.sdpa_ext, _name).default] = _decompose
+_switch.follow(_decompose_sdpa_while_on)

@@ -1,7 +1,7 @@
 """The process-wide switch that sends F.scaled_dot_product_attention to sdpa_ext."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ class _Setting(NamedTuple):
 _OFF = _Setting(on=False)
 _current = _OFF
 _fastpath_when_off = True
+_followers: list[Callable[[bool], None]] = []
 
 # Even when off: PyTorch's own sdpa_kernel can select us.
 _compile_cache.set_tag(str(_current))
@@ -53,6 +54,12 @@ def sdpa_kernel(backend: Backend = "auto", strict: bool = False) -> Iterator[Non
         stack.callback(_leave_block, setting, previous)
         _apply(setting)
         yield
+
+
+def follow(follower: Callable[[bool], None]) -> None:
+    """Tells `follower` whether the switch is on, now and after each change."""
+    _followers.append(follower)
+    follower(_current.on)
 
 
 def _leave_block(setting: _Setting, previous: _Setting) -> None:
@@ -88,3 +95,5 @@ def _apply(setting: _Setting) -> None:
     _C.set_switch(*setting)
     _compile_cache.set_tag(str(setting))
     _current = setting
+    for follower in _followers:
+        follower(setting.on)

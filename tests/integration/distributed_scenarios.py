@@ -82,10 +82,10 @@ def sharding(mesh):
 
     arguments = detached(BIASED.arguments(DEVICE))
     compiled = torch.compile(ENTRIES["sdpa"], fullgraph=True, backend="aot_eager")
-    for attend, inference in ((ENTRIES["sdpa"], True), (compiled, False)):
+    for attend, inference in ((ENTRIES["sdpa"], True), (ENTRIES["flash"], True), (compiled, False)):
         with served("forward"), torch.inference_mode(inference):
             out, _ = attend(**placed(mesh, arguments, **along(1)))
-        assert out.placements == (Shard(1),)
+        assert out.placements == (Shard(1),), (out.placements, inference)
         assert_accurate({"out": out.full_tensor()}, arguments)
 
 
