@@ -44,6 +44,7 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kNeighbours) void efficient
     Scores<Shape> scores;
     score_product(scores, warp, pipeline.resident[0], stage.tile(0));
     sum_over_slices(warp, scores);
+    pipeline.look_ahead(stage);
     // Where it can, the scale waits to be folded into the softmax's exponent.
     const bool scale_waits = site.only_scales() && problem.scale > 0.f;
     if (!scale_waits) scale_and_cap<Shape>(scores, problem);

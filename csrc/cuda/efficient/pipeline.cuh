@@ -19,6 +19,8 @@ struct Stage {
     return StreamedTile<Shape>(kFirstOffset + (2 * index + which) * kTileBytes);
   }
 
+  SDPA_DEVICE Stage next() const { return {Shape::kStages - 1 - index}; }
+
   // The terms of the queries in play, be they streamed or resident.
   SDPA_DEVICE QueryTerms* terms() const {
     return reinterpret_cast<QueryTerms*>(shared_memory() + kTermsOffset) +
@@ -48,7 +50,7 @@ class Pipeline {
     do {
       await(stage);
       const Step following = walk.next();
-      const Stage<Shape> next_stage{Shape::kStages - 1 - stage.index};
+      const Stage<Shape> next_stage = stage.next();
       if (Shape::kStages == 2 && following.is(Step::kExists)) fetch(following, next_stage);
       if (step.is(Step::kSeen)) visit(step, stage);
       if (Shape::kStages == 1 && following.is(Step::kExists)) {
@@ -83,17 +85,32 @@ class Pipeline {
     }
   }
 
-  SDPA_DEVICE void await(Stage<Shape> stage) const {
-    ptx::wait_for_copies<0>();
-    stage.tile(0).prepare();
-    stage.tile(1).prepare();
+  SDPA_DEVICE void await(Stage<Shape> stage) {
+    if (!kStaggers || arriving_) prepare(stage);
     __syncthreads();
+  }
+
+  // A visitor calls it after its score products. A block that has its multiprocessor to itself
+  // would leave the tensor cores idle while it splits a tile, so half its warps split theirs here.
+  SDPA_DEVICE void look_ahead(Stage<Shape> stage) {
+    if (kStaggers && arriving_ && warp_.index >= Shape::kWarps / 2) prepare(stage.next());
   }
 
   Resident<Shape> resident[2];  // A forward uses the first alone.
 
  private:
-  SDPA_DEVICE void fetch(Step step, Stage<Shape> stage) const {
+  static constexpr bool kStaggers =
+      Shape::kSplit && Shape::kStages == 2 && Shape::kNeighbours == 1 && !Shape::kInRegisters;
+
+  SDPA_DEVICE void prepare(Stage<Shape> stage) {
+    ptx::wait_for_copies<0>();
+    stage.tile(0).prepare();
+    stage.tile(1).prepare();
+    arriving_ = false;
+  }
+
+  SDPA_DEVICE void fetch(Step step, Stage<Shape> stage) {
+    arriving_ = true;
     if constexpr (Shape::kTransposed) {
       sources_.template fetch_queries<Shape::kColumns>(stage.tile(0), stage.tile(1), stage.terms(),
                                                        step.head, step.first_column());
@@ -106,6 +123,7 @@ class Pipeline {
   const Work& work_;
   Warp<Shape> warp_;
   const Sources<Shape> sources_;
+  bool arriving_ = false;  // The warp has fetched a stage, and not yet prepared it.
 };
 
 }  // namespace sdpa_ext::cuda::efficient

@@ -159,12 +159,13 @@ SDPA_DEVICE void differentiate_with_options(Scores<Shape>& scores, Scores<Shape>
 // dropped being zero in a transposed pass, and `gradients` the scores' gradients before the scale.
 template <class Shape>
 SDPA_DEVICE void differentiate_tile(Scores<Shape>& weights, Scores<Shape>& gradients,
-                                    const Pipeline<Shape>& pipeline, Stage<Shape> stage,
+                                    Pipeline<Shape>& pipeline, Stage<Shape> stage,
                                     const Site<Shape>& site) {
   const Problem& problem = site.problem;
   score_product(weights, site.warp, pipeline.resident[0], stage.tile(0));
   score_product(gradients, site.warp, pipeline.resident[1], stage.tile(1));
   sum_over_slices(site.warp, weights, gradients);
+  pipeline.look_ahead(stage);
 
   const WarpTerms<Shape> terms(stage, site.warp);
   const bool plain = Shape::kConfig.pass != Pass::MaskGradient && !terms.any_shift() &&
