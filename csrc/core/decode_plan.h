@@ -86,9 +86,7 @@ inline int choose_decode_splits(const Problem& problem, const Hardware& hardware
       hardware.multiprocessors * greater(hardware.shared_memory / tiling.shared_memory(), 1);
 
   // Blocks of equal work run best as one wave.
-  int64_t splits = enough / units;
-  if (4 * splits * units < 3 * enough) splits = resident / units;
-  splits = lesser<int64_t>(splits, tiles / 2);
+  int64_t splits = lesser<int64_t>(enough / units, tiles / 2);
 
   // Otherwise they are made small and many, so that the GPU hands them out as multiprocessors fall
   // free and the last of them ends soon after the rest.

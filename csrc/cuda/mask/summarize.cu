@@ -62,7 +62,8 @@ SDPA_DEVICE int team_union(int kind) {
 }
 
 // Reads a cell in `Load`s, a value or a vector each, and stops once the cell is mixed. Positions
-// past an edge are clamped to it, since a value seen twice changes nothing.
+// past an edge are clamped to it, since a value seen twice changes nothing. Only a mixed cell is
+// read again, so the loads ask the cache not to keep them.
 template <class Bits, class Load, int kTeam>
 SDPA_DEVICE int read_cell(const Bits* corner, Axis outer, Axis inner, const MaskFormat& format) {
   constexpr int kWidth = sizeof(Load) / sizeof(Bits);
@@ -72,7 +73,7 @@ SDPA_DEVICE int read_cell(const Bits* corner, Axis outer, Axis inner, const Mask
   const auto load = [&](int row, int index) {
     const int column = lesser(index * kWidth, inner.size - kWidth);
     const Bits* start = corner + lesser(row, outer.size - 1) * outer.stride;
-    return __ldg(reinterpret_cast<const Load*>(start + column * (kWidth > 1 ? 1 : inner.stride)));
+    return __ldcs(reinterpret_cast<const Load*>(start + column * (kWidth > 1 ? 1 : inner.stride)));
   };
 
   ValueRange<Bits> range;
