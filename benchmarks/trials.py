@@ -59,11 +59,12 @@ def _work(trials: list[Trial], results: Connection) -> None:
         inputs = make_inputs(case, torch.device("cuda"))
         reference = Reference(case, inputs)
         forward = contenders.forward(OURS, case, inputs)
-        without_dropout = contenders.forward(OURS, replace(case, dropout=0.0), inputs)
+        without_dropout = contenders.forward(OURS, replace(case, dropout=case.dropout * 1e-30), inputs)
         for trial in same_case:
             variable = f"SDPA_EXT_{trial.direction.upper()}_ROW"
             os.environ[variable] = str(trial.index)
             with contenders.scope(OURS, "flash"):
+                # A kernel for dropout is checked with so little of it that no weight is dropped.
                 errors = reference.errors(inputs.run(without_dropout))
                 wrong = [name for name, error in errors.items() if error > TOLERANCE[case.dtype]]
                 if wrong:

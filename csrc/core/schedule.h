@@ -1,13 +1,15 @@
 // The order in which persistent blocks take tiles of work.
 //
-// A plane is one head of one batch entry, and its tiles all stream the same data. Planes go in
-// groups whose data fits the L2 cache together. Within a group the longest tiles go first, so
-// that the short ones fill the gaps at the end.
+// A plane is one head of one batch entry, and its tiles all stream the same data. They are taken
+// one after another, so that they run at once and the L2 cache need hold that data only briefly.
+// Uneven tiles would then end unevenly, so the last planes form a group whose longest tiles all go
+// first, and whose short ones fill the gaps.
 #pragma once
 
 #include <cstdint>
 
-#include "core/hardware.h"
+#include "core/divisor.h"
+
 #include "core/portability.h"
 
 namespace sdpa_ext {
@@ -20,38 +22,41 @@ struct WorkPosition {
 };
 
 struct Schedule {
-  int batch;
-  int heads;
-  int tiles;             // In each plane.
-  int group_planes;      // In each group but the last.
-  int last_group_start;  // Its first plane.
+  int planes;
+  int tiles;        // In each plane.
+  int group_start;  // The group's first plane.
   bool last_tile_first;
   bool heads_outermost;  // Keeps a bias that the batch shares in the cache.
+  Divisor inner_planes;  // The batch if heads are outermost, and the heads otherwise.
+  Divisor plane_tickets;
+  Divisor group_planes;
 
-  SDPA_HOST_DEVICE int size() const { return batch * heads * tiles; }
+  SDPA_HOST_DEVICE int size() const { return planes * tiles; }
 
   SDPA_HOST_DEVICE WorkPosition position(uint32_t ticket) const {
-    const uint32_t group = ticket / (group_planes * tiles);
-    const int first_plane = lesser<int>(group * group_planes, last_group_start);
-    const uint32_t planes =
-        first_plane == last_group_start ? batch * heads - first_plane : group_planes;
-    const uint32_t within_group = ticket - first_plane * tiles;
-    const int rank = within_group / planes;
-    return in_plane(first_plane + within_group % planes, last_tile_first ? tiles - 1 - rank : rank);
+    const int in_group = ticket - group_start * tiles;
+    const int plane = in_group < 0 ? ticket / plane_tickets : group_start + in_group % group_planes;
+    const int rank = in_group < 0 ? ticket % plane_tickets : in_group / group_planes;
+    return in_plane(plane, last_tile_first ? tiles - 1 - rank : rank);
+  }
+
+  SDPA_HOST_DEVICE WorkPosition in_plane(int plane, int tile) const {
+    const int outer = plane / inner_planes;
+    const int inner = plane % inner_planes;
+    return {heads_outermost ? inner : outer, heads_outermost ? outer : inner, tile, plane};
+  }
+
+  // Under a causal edge, a plane's tiles have only the far end of their data in common. Those that
+  // start together read the same data at once by starting there. The group's short tiles end
+  // together instead, and should end there.
+  SDPA_HOST_DEVICE bool starts_with_its_plane(int plane, int rank) const {
+    return plane < group_start || 2 * rank < tiles || group_planes.value() == 1;
   }
 
   // How many planes the first `tickets` reach into.
   int planes_begun(int tickets) const {
-    const int planes = round_up(ceil_div(tickets, tiles), group_planes);
-    return planes > last_group_start ? batch * heads : planes;
-  }
-
-  SDPA_HOST_DEVICE WorkPosition in_plane(uint32_t plane, int tile) const {
-    const uint32_t inner_count = heads_outermost ? batch : heads;
-    const int outer = plane / inner_count;
-    const int inner = plane % inner_count;
-    return {heads_outermost ? inner : outer, heads_outermost ? outer : inner,
-            tile, static_cast<int>(plane)};
+    const int begun = ceil_div(tickets, tiles);
+    return begun > group_start ? planes : begun;
   }
 };
 
@@ -59,27 +64,24 @@ struct Workload {
   int batch;
   int heads;
   int tiles;
-  int64_t plane_bytes;  // What a plane's tiles stream.
-  bool uneven;          // Tiles differ in length.
+  bool uneven;  // Tiles differ in length.
   bool last_tile_first;
   bool heads_outermost;
 };
 
 // batch * heads * tiles must fit an int.
-inline Schedule plan_schedule(const Workload& work, const Hardware& hardware) {
+inline Schedule plan_schedule(const Workload& work, int blocks) {
   const int planes = work.batch * work.heads;
-  int group_planes = 1;
-  int last_group_planes = 1;
-  if (work.uneven) {
-    // Data that blocks on both halves of the chip read is held in both halves of the cache.
-    const int64_t budget = hardware.l2_cache / 3;
-    group_planes = static_cast<int>(clamp<int64_t>(budget / work.plane_bytes, 1, planes));
-    // The last group must outlast its longest tile, whatever that costs in cache misses.
-    last_group_planes = greater(group_planes, ceil_div(3 * hardware.multiprocessors, work.tiles));
-  }
-  const int leading_groups = greater(planes - last_group_planes, 0) / group_planes;
-  return {work.batch,           work.heads,          work.tiles, group_planes,
-          leading_groups * group_planes, work.last_tile_first, work.heads_outermost};
+  // Two rounds of average tiles last as long as the longest.
+  const int group_planes = work.uneven ? lesser(ceil_div(2 * blocks, work.tiles), planes) : 1;
+  return {.planes = planes,
+          .tiles = work.tiles,
+          .group_start = planes - group_planes,
+          .last_tile_first = work.last_tile_first,
+          .heads_outermost = work.heads_outermost,
+          .inner_planes = Divisor(work.heads_outermost ? work.batch : work.heads),
+          .plane_tickets = Divisor(work.tiles),
+          .group_planes = Divisor(group_planes)};
 }
 
 // Into how many shares to cut each of `tiles` tiles, the longest of which has `steps` steps, so

@@ -8,8 +8,8 @@
 
 namespace sdpa_ext {
 
-// Each serves all that the ones before it do.
-enum class VariantName : uint8_t { Plain, Bias, General };
+// General serves every problem, and each of the others only its own.
+enum class VariantName : uint8_t { Plain, Bias, Dropout, General };
 
 // Kinds of shape. A row names the traits it needs, and serves problems that have them all. Where
 // several rows do, a higher bit outweighs all the lower ones.
@@ -17,7 +17,8 @@ enum ShapeTrait : uint8_t {
   kShort = 1,    // A few tiles of queries, so that what the last one wastes counts.
   kCausal = 2,   // A window's edge or a mask crosses the tiles.
   kFewKeys = 4,  // The keys fit one tile of this row.
-  kTiny = 8,     // Queries and keys both fit one warpgroup's 64 rows.
+  kSmall = 8,  // There are too few tiles of the usual size to fill the chip.
+ kTiny = 16,     // Queries and keys both fit one warpgroup's 64 rows.
 };
 
 struct TuningKey {
@@ -28,16 +29,16 @@ struct TuningKey {
   uint8_t traits;
 };
 
-inline uint8_t traits_of(const Problem& problem, int tile_keys) {
+inline uint8_t traits_of(const Problem& problem, int tile_keys, bool small) {
   const bool tiny = problem.query_length <= 64 && problem.key_length <= 64;
   return (problem.query_length <= 2048 ? kShort : 0) | (problem.window.bounded() ? kCausal : 0) |
-         (problem.key_length <= tile_keys ? kFewKeys : 0) | (tiny ? kTiny : 0);
+         (problem.key_length <= tile_keys ? kFewKeys : 0) | (small ? kSmall : 0) | (tiny ? kTiny : 0);
 }
 
 // The narrowest row that serves the problem, and of those the most specific; null if there is
 // none. A row has a `key`, and the number of `keys` in its tile.
 template <class Rows>
-auto find_row(const Rows& rows, const Problem& problem, VariantName variant) {
+auto find_row(const Rows& rows, const Problem& problem, VariantName variant, bool small = false) {
   const auto rank = [](const TuningKey& key) {
     return std::make_tuple(key.head_dim + key.value_dim, -int{key.traits});
   };
@@ -46,7 +47,7 @@ auto find_row(const Rows& rows, const Problem& problem, VariantName variant) {
     const TuningKey& key = row.key;
     const bool serves = key.dtype == problem.dtype && key.variant == variant &&
                         key.head_dim >= problem.head_dim && key.value_dim >= problem.value_dim &&
-                        (key.traits & ~traits_of(problem, row.keys)) == 0;
+                        (key.traits & ~traits_of(problem, row.keys, small)) == 0;
     if (serves && (best == nullptr || rank(key) < rank(best->key))) best = &row;
   }
   return best;

@@ -1,13 +1,12 @@
 // What the host hands to the flash kernels, and how it describes a compiled one.
 #pragma once
 
-#include <cuda.h>
-
 #include <span>
 
 #include "core/mask_summary.h"
 #include "core/schedule.h"
 #include "core/tuning.h"
+#include "cuda/flash/tensor_map.h"
 #include "cuda/kernels.h"
 
 namespace sdpa_ext::flash {
@@ -20,26 +19,27 @@ struct WorkQueue {
 };
 
 struct MaskSource {
-  CUtensorMap map;  // Set when the mask is pipelined.
+  TensorMap map;  // Set when the mask is pipelined.
   MaskSummary summary;
   bool pipelined;
 };
 
 struct ForwardArguments {
-  CUtensorMap query, key, value;
+  TensorMap query, key, value;
   MaskSource mask;
   Problem problem;
   Outputs outputs;
+  Divisor group_size;
   WorkQueue queue;
 };
 
 // The backward keeps its per-query data in blocks of one query tile each.
 struct QueryBlocks {
   int queries;     // In a block.
-  int tiles;       // In the longest sequence.
+  Divisor tiles;   // In the longest sequence.
   int per_head;    // In a ragged batch, over all sequences.
   int sum_chunks;  // Of 16 columns, in a block's sum of dQ.
-  float* terms;    // A RowTerms for each block.
+  float* terms;    // A StoredTerms for each block.
   float4* sums;    // dQ, laid out as transposed_sums.cuh says. Null when dQ is written directly.
 
   SDPA_HOST_DEVICE int index(const Problem& problem, const Sequence& sequence, int batch, int head,
@@ -53,13 +53,14 @@ struct QueryBlocks {
 // How the mask's gradient leaves the backward kernel.
 enum class MaskGradientRoute : uint8_t {
   None,
-  Rows,      // Stored as 16-bit rows: the mask is not broadcast, and its rows are aligned.
+  Rows,      // Stored by TMA: the mask is not broadcast, and has aligned 16-bit rows.
   Tiles,     // Added to transposed sums: the mask is broadcast over batch or heads alone.
   Elements,  // Stored one by one. General variant only.
   Scatter,   // Added one by one to floats laid out like the gradient. General variant only.
 };
 
 struct MaskGradient {
+  TensorMap map;  // For rows.
   MaskGradientRoute route;
   float* sums;
   int64_t floats;
@@ -73,10 +74,12 @@ struct MaskGradient {
 // KV head's query heads and some of the query tiles, and adds its dK and dV to float sums.
 struct Splits {
   int of_heads;
-  int of_queries;
+  Divisor of_queries;
+  Divisor count;
+  Divisor heads_in_each;
   RowTensor key_sums, value_sums;
 
-  SDPA_HOST_DEVICE int count() const { return of_heads * of_queries; }
+  
 };
 
 // How the kernel's spare warps (chores.cuh) share the query tiles with the passes before and after
@@ -85,7 +88,7 @@ struct Chores {
   static constexpr int kWarps = 2;  // In a block.
 
   uint32_t tiles;  // Of all planes.
-  uint32_t tiles_per_plane;
+  Divisor tiles_per_plane;
   uint32_t prepared_before;  // By the first pass: the tiles of some whole planes.
   uint32_t warps;            // In all blocks; 0 if the kernel does no chores.
   uint32_t* claimed;         // Tiles that warps have begun to prepare.
@@ -95,7 +98,7 @@ struct Chores {
 };
 
 struct BackwardArguments {
-  CUtensorMap query, key, value, out, grad_out;
+  TensorMap query, key, value, grad_out, grad_key, grad_value;
   MaskSource mask;
   Problem problem;
   Outputs outputs;

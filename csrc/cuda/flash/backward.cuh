@@ -9,6 +9,8 @@
 
 #include "cuda/flash/backward_producer.cuh"
 #include "cuda/flash/chores.cuh"
+#include "cuda/flash/courier.cuh"
+#include "cuda/flash/gradient_writer.cuh"
 #include "cuda/flash/mask_gradient.cuh"
 #include "cuda/runtime.cuh"
 #include "cuda/tile/dropout.cuh"
@@ -24,72 +26,50 @@ class BackwardConsumer {
   static constexpr bool kGradValue = Config::kGradValue;
   static constexpr bool kGradScores = Config::kGradScores;
   using Scores = tile::Fragment<kQueries>;
-  using GradQuery = tile::Fragment<Config::kOwnQueries>[Config::kOwnPanels];
-  using Staging = SumStaging<Config::kOwnQueries>;
+  using GradQuery = typename GradientWriter<Config>::GradQuery;
+  using Terms = FetchedTerms<kQueries>;
 
  public:
   SDPA_DEVICE BackwardConsumer(const BackwardArguments& arguments, BackwardShared<Config>& shared,
                                int warp)
-      : arguments_(arguments), problem_(arguments.problem), shared_(shared), warp_(warp) {}
+      : arguments_(arguments), problem_(arguments.problem), shared_(shared), warp_(warp), writer_(arguments, shared, warp) {}
 
   SDPA_DEVICE void run() {
     for (;; ++works_) {
       shared_.key_ring.wait_until_full(works_);
       if (work().batch < 0) break;
-      const bool has_steps = work().has_steps;
-      if (has_steps) {
+      if (work().has_steps) {
         if constexpr (Config::kKeyInRegisters) key_ = shared_.key[works_].to_registers(16 * warp_);
         step<true>();
-        retire_previous_work();
         while (!flags_.last()) step<false>();
       } else {
-        retire_previous_work();
-        grad_key_.fill(0.f);
-        grad_value_.fill(0.f);
-        if constexpr (kGradScores) {
-          shared_.value_ring.wait_until_full(works_);
-          shared_.value_ring.release(works_);
-        }
+        skip_work();
       }
-      // A single key buffer is freed first, so that its next load overlaps the stores. Otherwise
-      // the stores go first, while the other warpgroup finishes its dS.
-      const RowRange rows = own_rows();
-      if constexpr (Config::kKeyStages > 1) store_key_gradients(rows);
-      if constexpr (kGradScores) {
-        if (has_steps) last_grad_query();
-      }
-      shared_.key_ring.release(works_);
-      if constexpr (Config::kKeyStages == 1) store_key_gradients(rows);
+      end_work();
     }
-    if constexpr (Config::kStageSums) Staging::wait_until_free();
-    retire_previous_work();
-    ++works_;
-    retire_previous_work();  // The one that says that there is no more.
+    writer_.close();
   }
 
  private:
-  // By now its last sums have had time to land.
-  SDPA_DEVICE void retire_previous_work() {
-    if (!Config::kFinishes || works_ == 0) return;
-    if constexpr (Config::kStageSums) Staging::wait_until_added();
-    shared_.retire_ring.wait_until_empty(works_ - 1);
-    shared_.retire_ring.mark_full(works_ - 1);
-  }
-
   template <bool kFirst>
   SDPA_DEVICE void step() {
+    shared_.query_ring.wait_until_full(steps_);
+    flags_ = shared_.step[steps_].flags;
+    const bool any_shift = shared_.terms[steps_].any_shift[0];
+    const Terms offset(shared_.terms[steps_].offset);
+
     Scores weights, grad_scores, cap_derivative;
     start_scores(weights);
-    if constexpr (kGradScores) {
-      start_grad_weights<kFirst>(grad_scores);
-      shared_.grad_score_ring.wait_until_empty(steps_);
-    }
+    if constexpr (kGradScores) start_grad_weights<kFirst>(grad_scores);
     finish_product<kGradScores>(weights);
-    recover_weights(weights, cap_derivative);
+    recover_weights(weights, any_shift, offset, cap_derivative);
+    const Terms delta(shared_.terms[steps_].delta);
+    hide_weights(weights);
 
+    
     if constexpr (kGradScores) {
       finish_grad_weights(grad_scores);
-      differentiate_softmax(grad_scores, weights, cap_derivative);
+      differentiate_softmax(grad_scores, weights, delta, cap_derivative);
     } else {
       if (has_dropout()) tile::drop_weights(weights, place(), dropout(), threshold());
       shared_.grad_out_ring.wait_until_full(steps_);
@@ -101,24 +81,57 @@ class BackwardConsumer {
     GradQuery grad_query;
     if constexpr (kGradScores) {
       auto operand = tile::to_operand<Element>(grad_scores);
-      share_grad_scores(operand);
+      write_grad_scores(operand);
       if constexpr (!kFirst) start_grad_query(grad_query);
       start_product<Element, kQueries>(grad_key_, operand, shared_.query[steps_].down(), !kFirst);
+      publish_grad_scores();
     }
     if constexpr (kGradValue) {
       finish_product<kGradScores ? 1 + (kFirst ? 0 : Config::kOwnPanels) : 0>(grad_value_);
       shared_.grad_out_ring.release(steps_);
     }
     if constexpr (kGradScores) {
-      if constexpr (!kFirst) finish_grad_query<1>(grad_query);
+      if constexpr (!kFirst) {
+        finish_grad_query<1>(grad_query);
+        writer_.write_query(grad_query, works_, steps_ - 1);
+      }
       finish_product<0>(grad_key_);
     }
     shared_.query_ring.release(steps_++);
   }
 
+  // No query sees these keys.
+  SDPA_DEVICE void skip_work() {
+    grad_key_.fill(0.f);
+    grad_value_.fill(0.f);
+    if constexpr (kGradScores) {
+      shared_.value_ring.wait_until_full(works_);
+      shared_.value_ring.release(works_);
+    }
+  }
+
+  // dV leaves while the other warpgroup finishes its dS, and dK while the next keys arrive.
+  SDPA_DEVICE void end_work() {
+    if constexpr (!kGradScores) shared_.key_ring.release(works_);
+    if constexpr (kGradValue) {
+      const float gain = has_dropout() ? dropout_gain(problem_.dropout.probability) : 1.f;
+      writer_.template write_rows<Parcel::ValueRows>(grad_value_, gain, works_);
+    }
+    if constexpr (kGradScores) {
+      if (work().has_steps) {
+        GradQuery grad_query;
+        start_grad_query(grad_query);
+        finish_grad_query<0>(grad_query);
+        shared_.key_ring.release(works_);
+        writer_.write_query(grad_query, works_, steps_ - 1);
+      } else {
+        shared_.key_ring.release(works_);
+      }
+      writer_.template write_rows<Parcel::KeyRows>(grad_key_, problem_.scale, works_);
+    }
+  }
+
   SDPA_DEVICE void start_scores(Scores& scores) {
-    shared_.query_ring.wait_until_full(steps_);
-    flags_ = shared_.step[steps_].flags;
     const auto query = shared_.query[steps_].across();
     if constexpr (Config::kKeyInRegisters) {
       start_product<Element, Config::kHeadDim>(scores, key_, query, false);
@@ -135,6 +148,7 @@ class BackwardConsumer {
     auto value = shared_.value[0].across(warpgroup() * kWarpgroupRows);
     start_product<Element, Config::kValueDim>(grad_weights, value,
                                               shared_.grad_out[steps_].across(), false);
+    shared_.grad_score_ring.wait_until_empty(steps_);
   }
 
   SDPA_DEVICE void finish_grad_weights(Scores& grad_weights) {
@@ -144,7 +158,7 @@ class BackwardConsumer {
   }
 
   // Turns scores into the forward's weights, before dropout.
-  SDPA_DEVICE void recover_weights(Scores& scores, Scores& cap_derivative) {
+  SDPA_DEVICE void recover_weights(Scores& scores, bool any_shift, const Terms& offset, Scores& cap_derivative) {
     float scale = problem_.scale;  // What the scores still lack.
     if constexpr (Variant::kEverything) {
       tile::scale_and_cap<Element>(scores, scale, problem_.softcap);
@@ -158,31 +172,43 @@ class BackwardConsumer {
                                      shared_.step[steps_].head,
                                      flags_.reads_mask() && !arguments_.mask.pipelined);
     }
-    if constexpr (Variant::kMaskAndDropout) {
-      if (flags_.reads_mask() && arguments_.mask.pipelined) {
+    
+    if constexpr (Variant::kMask) {
+      if (reads_mask_tile()) {
         shared_.mask_ring.wait_until_full(masks_);
         add_mask_tile<true>(scores, scale, shared_.mask[masks_], 16 * warp_);
-        shared_.mask_ring.release(masks_++);
         scale = 1.f;
       }
     }
     
 
-    const RowTerms<kQueries>& terms = shared_.terms[steps_];
-    if (terms.any_shift[0]) {
-      scores.for_each([&](float& x, int, int slot) { x = __fmul_rn(x, scale) - terms.shift[slot]; });
+    if (any_shift) [[unlikely]] {
+      const auto* stored = reinterpret_cast<const StoredTerms<kQueries>*>(arguments_.blocks.terms);
+      const auto& shift = stored[shared_.step[steps_].block].shift;
+      #pragma unroll
+      for (int slot = 0; slot < Scores::kSlots; ++slot) {
+        const float column_shift = shift[slot];
+        scores(0, slot) = __fmul_rn(scores(0, slot), scale) - column_shift;
+        scores(1, slot) = __fmul_rn(scores(1, slot), scale) - column_shift;
+      }
       scale = 1.f;
     }
     const float factor = scale * tile::kLog2E;
-    scores.for_each([&](float& x, int, int slot) { x = ptx::exp2(x * factor - terms.offset[slot]); });
+    scores.for_each([&](float& x, int, int slot) { x = ptx::exp2(x * factor - offset[slot]); });
+  }
+
+  SDPA_DEVICE void hide_weights(Scores& weights) {
     // Coming last, the branch also keeps ptxas from moving the wait for dP above the exponentials.
-    if (flags_.on_edge(warpgroup())) tile::hide_invisible(scores, place(), work().sequence, 0.f);
+    if (flags_.on_edge(warpgroup())) tile::hide_invisible(weights, place(), work().sequence, 0.f);
+    if constexpr (Variant::kMask) {
+ if (reads_mask_tile()) shared_.mask_ring.release(masks_++);
+}
   }
 
   // Turns dP into dS = P * (dP - delta), and applies dropout to P.
-  SDPA_DEVICE void differentiate_softmax(Scores& grad, Scores& weights,
+  SDPA_DEVICE void differentiate_softmax(Scores& grad, Scores& weights, const Terms& delta,
                                          const Scores& cap_derivative) {
-    const auto& delta = shared_.terms[steps_].delta;
+    
     if (has_dropout()) {
       const float gain = dropout_gain(problem_.dropout.probability);
       tile::for_each_dropout<kQueries>(
@@ -194,7 +220,7 @@ class BackwardConsumer {
     } else {
       grad.for_each([&](float& x, int half, int slot) { x = weights(half, slot) * (x - delta[slot]); });
     }
-    if constexpr (Variant::kMaskAndDropout) {
+    if constexpr (Variant::kMask) {
       emit_mask_gradient<Element, Variant>(arguments_, grad, place(), work(),
                                            shared_.step[steps_].head);
     }
@@ -203,7 +229,7 @@ class BackwardConsumer {
     }
   }
 
-  SDPA_DEVICE void share_grad_scores(const tile::Operand<kQueries>& grad_scores) {
+  SDPA_DEVICE void write_grad_scores(const tile::Operand<kQueries>& grad_scores) {
     
 const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * warp_);
 #pragma unroll
@@ -211,112 +237,59 @@ const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * war
       const uint32_t target = corner + query * kPanelRowBytes;
       ptx::store_matrices_transposed(target, grad_scores.pairs + query / 4);
     }
-    ptx::fence_for_async_readers();
+  }
+
+  // Straight after the stores, the fence would wait for them behind the tensor cores' reads.
+  SDPA_DEVICE void publish_grad_scores() {
+    ptx::fence_for_async_units();
     shared_.grad_score_ring.mark_full(steps_);
   }
 
   // Starts this warpgroup's part of the dQ of the step before.
   SDPA_DEVICE void start_grad_query(GradQuery& grad_query) {
     shared_.grad_score_ring.wait_until_full(steps_ - 1);
-    const auto grad_scores = shared_.grad_scores[steps_ - 1].across(first_own_query());
+    const auto grad_scores = shared_.grad_scores[steps_ - 1].across(Config::first_own_query(warpgroup()));
 #pragma unroll
     for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
-      auto key = shared_.key[works_].down(first_own_panel() + panel);
+      auto key = shared_.key[works_].down(Config::first_own_panel(warpgroup()) + panel);
       start_product<Element, Config::kKeys>(grad_query[panel], key, grad_scores, false);
+    }
+    if (stores_grad_scores() && warp_ % 4 == 0 && ptx::elect_one()) {
+      const BackwardStep step = shared_.step[steps_ - 1];
+      const RowRange rows{work().batch, step.head, step.first_query, problem_.query_length - step.first_query};
+      shared_.grad_scores[steps_ - 1].store_keys(arguments_.mask_gradient.map, rows, work().first_key, warpgroup());
     }
   }
 
   template <int kLater>
   SDPA_DEVICE void finish_grad_query(GradQuery& grad_query) {
-    const BackwardStep step = shared_.step[steps_ - 1];
-    const QueryBlocks& blocks = arguments_.blocks;
-    if constexpr (Config::kStageSums) Staging::wait_until_free();
+    if (stores_grad_scores() && ptx::elect_one()) ptx::wait_for_sources_read();
 #pragma unroll
     for (int panel = 0; panel < Config::kOwnPanels; ++panel) finish_product<kLater>(grad_query[panel]);
     shared_.grad_score_ring.release(steps_ - 1);
-#pragma unroll
-    for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
-      const int chunk = 4 * (first_own_panel() + panel) + warp_ % 4;
-      if (chunk >= blocks.sum_chunks) continue;
-      if (blocks.sums == nullptr) {
-        const RowTensor& target = arguments_.gradients.query;
-        const int query = step.first_query + first_own_query();
-        store_transposed(target.row<Element>(work().batch, step.head, query) + 16 * chunk,
-                         target.row_stride, problem_.query_length - query,
-                         problem_.head_dim - 16 * chunk, grad_query[panel], problem_.scale);
-        continue;
-      }
-      float4* sums =
-          blocks.sums + sum_index(step.block, blocks.sum_chunks, chunk, kQueries, first_own_query());
-      if constexpr (Config::kStageSums) {
-        shared_.staging[warp_ * Config::kOwnPanels + panel].add(sums, grad_query[panel]);
-      } else {
-        add_from_registers(sums, grad_query[panel]);
-      }
-    }
-  }
-
-  SDPA_DEVICE void last_grad_query() {
-    GradQuery grad_query;
-    start_grad_query(grad_query);
-    finish_grad_query<0>(grad_query);
-  }
-
-  // The lane's first row of dK and dV, and how many exist from it on.
-  SDPA_DEVICE RowRange own_rows() const {
-    const int row = 16 * warp_ + tile::first_row_of_lane();
-    return {work().batch, work().kv_head, work().sequence.key_begin + work().first_key + row,
-            work().rows - row};
-  }
-
-  SDPA_DEVICE void store_key_gradients(const RowRange& rows) {
-    const Gradients& gradients = arguments_.gradients;
-    const Splits& splits = arguments_.splits;
-    if constexpr (kGradValue) {
-      const float gain = has_dropout() ? dropout_gain(problem_.dropout.probability) : 1.f;
-      store(grad_value_, gain, rows, problem_.value_dim, gradients.value, splits.value_sums);
-    }
-    if constexpr (kGradScores) {
-      store(grad_key_, problem_.scale, rows, problem_.head_dim, gradients.key, splits.key_sums);
-    }
-  }
-
-  template <int kColumns>
-  SDPA_DEVICE static void store(const tile::Fragment<kColumns>& gradient, float gain,
-                                const RowRange& rows, int columns, const RowTensor& target,
-                                const RowTensor& sums) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = rows.first + 8 * half;
-      const bool exists = 8 * half < rows.count;
-      if (sums.data == nullptr) {
-        tile::store_row(exists ? target.row<Element>(rows.batch, rows.head, row) : nullptr, columns,
-                        gradient, half, gain);
-      } else if (exists) {
-        add_row(sums.row<float>(rows.batch, rows.head, row), columns, gradient, half, gain);
-      }
-    }
   }
 
   SDPA_DEVICE const BackwardWork& work() const { return shared_.work[works_]; }
   SDPA_DEVICE int warpgroup() const { return warp_ / 4; }
-  SDPA_DEVICE int first_own_panel() const {
-    return Config::kSharePanels ? warpgroup() * Config::kOwnPanels : 0;
-  }
-  SDPA_DEVICE int first_own_query() const {
-    return Config::kSharePanels ? 0 : warpgroup() * Config::kOwnQueries;
-  }
   SDPA_DEVICE tile::Placement<true> place() const {
-    return {work().first_key + 16 * warp_, shared_.step[steps_].first_query};
+    return {work().first_key + 16 * static_cast<int>(warp_), shared_.step[steps_].first_query};
   }
-  SDPA_DEVICE bool has_dropout() const { return Variant::kMaskAndDropout && problem_.has_dropout(); }
+  SDPA_DEVICE bool reads_mask_tile() const { return flags_.reads_mask() && arguments_.mask.pipelined; }
+  SDPA_DEVICE bool stores_grad_scores() const {
+    return Variant::kMask && arguments_.mask_gradient.route == MaskGradientRoute::Rows;
+  }
+  SDPA_DEVICE bool has_dropout() const { return Variant::drops(problem_); }
   SDPA_DEVICE uint32_t threshold() const { return dropout_threshold(problem_.dropout.probability); }
-  SDPA_DEVICE DropoutStream dropout() const { return shared_.dropout[steps_]; }
+  SDPA_DEVICE DropoutStream dropout() const {
+ if constexpr (Variant::kDropout) return shared_.dropout[steps_];
+ return {};
+}
 
   const BackwardArguments& arguments_;
   const Problem& problem_;
   BackwardShared<Config>& shared_;
-  const int warp_;
+  const uint32_t warp_;
+  GradientWriter<Config> writer_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
   
@@ -335,21 +308,24 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<BackwardShared<Config>*>(shared_bytes);
   if (threadIdx.x == 0) {
-    ptx::prefetch_map(arguments.key);
-    ptx::prefetch_map(arguments.query);
-    ptx::prefetch_map(arguments.value);
-    ptx::prefetch_map(arguments.grad_out);
+    ptx::prefetch_map(arguments.key.first());
+    ptx::prefetch_map(arguments.query.first());
+    ptx::prefetch_map(arguments.value.first());
+    ptx::prefetch_map(arguments.grad_out.first());
     shared.initialize();
-    ptx::fence_for_async_readers();
-  }
+    }
+  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes, reinterpret_cast<uint8_t*>(shared.read_ahead) - shared_bytes);
+  ptx::fence_for_async_units();
   __syncthreads();
   const auto assist = [&](int index) {
     ptx::wait_for_previous_kernel();
     if (index == 0) {
       BackwardProducer<Config>(arguments, shared).run();
       ptx::allow_next_kernel();
+    } else if (index == 1) {
+      if constexpr (Config::kHasCourier) Courier<Config>(arguments, shared).run();
     } else if constexpr (Config::kChores) {
-      ChoreWarp<Config>(arguments, shared).run(index - 1);
+      ChoreWarp<Config>(arguments, shared).run(index - 2);
     }
   };
   Config::Warps::dispatch(assist,

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "cuda/flash/outbox.cuh"
+#include "cuda/flash/read_ahead.cuh"
 #include "cuda/flash/row_terms.cuh"
 #include "cuda/flash/transposed_sums.cuh"
 #include "cuda/flash/variant.cuh"
@@ -21,15 +23,16 @@ struct BackwardConfig : Tuning {
 
   static constexpr bool kGradValue = kPass != Pass::QueryAndKey;
   static constexpr bool kGradScores = kPass != Pass::ValueOnly;  // And from them dQ and dK.
-  // A pass for dV alone has room to spare.
+  // A pass for dV alone has room to spare, in registers and in shared memory.
   static constexpr bool kKeyInRegisters = Tuning::kKeyInRegisters && kPass != Pass::QueryAndKey;
   static constexpr int kGradStages = kGradScores ? Tuning::kGradStages : Tuning::kStages;
 
   static constexpr bool kPrepares = Tuning::kChores && kPass != Pass::QueryAndKey;
   static constexpr bool kFinishes = Tuning::kChores && kGradScores;
+  static constexpr int kReadAhead = kPass == Pass::QueryAndKey ? 1 : greater(Tuning::kChores, 1);
 
   static constexpr int kWarpgroups = Tuning::kKeys / kWarpgroupRows;
-  using Warps = Roles<kWarpgroups, !Variant::kMaskAndDropout && Tuning::kLeanProducer>;
+  using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
 
   using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
   using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
@@ -43,6 +46,13 @@ struct BackwardConfig : Tuning {
   static constexpr bool kSharePanels = KeyTile::kPanels % kWarpgroups == 0;
   static constexpr int kOwnPanels = KeyTile::kPanels / (kSharePanels ? kWarpgroups : 1);
   static constexpr int kOwnQueries = Tuning::kQueries / (kSharePanels ? 1 : kWarpgroups);
+  SDPA_DEVICE static int first_own_panel(int warpgroup) { return kSharePanels ? warpgroup * kOwnPanels : 0; }
+  SDPA_DEVICE static int first_own_query(int warpgroup) { return kSharePanels ? 0 : warpgroup * kOwnQueries; }
+
+  static constexpr bool kOutbox = Tuning::kOutbox || kPass == Pass::ValueOnly;
+  static constexpr bool kHasCourier = kOutbox || kFinishes;
+  static_assert(kWarpgroups > 1 || !(kHasCourier || kPrepares), "There are no spare warps.");
+  using Box = std::conditional_t<kGradScores, Outbox<Element, 4 * kOwnPanels, kOwnQueries>, Outbox<Element, 4, 64>>;
 };
 
 // A tile of keys.
@@ -54,6 +64,10 @@ struct BackwardWork {
   int rows;  // Of dK and dV that exist, from the first key on.
   bool has_steps;
   Sequence sequence;
+
+  SDPA_DEVICE RowRange gradient_rows(int first) const {
+    return {batch, kv_head, sequence.key_begin + first_key + first, rows - first};
+  }
 };
 
 // A tile of queries.
@@ -66,11 +80,10 @@ struct alignas(16) BackwardStep {
 
 template <class Config>
 struct BackwardShared {
-  static constexpr bool kHasMask = Config::Variant::kMaskAndDropout;
+  static constexpr bool kHasMask = Config::Variant::kMask;
   static constexpr bool kGradScores = Config::kGradScores;
   static constexpr int kWarps = Config::Warps::kConsumerWarps;
-  static constexpr int kStagingBuffers =
-      kGradScores && Config::kStageSums ? kWarps * Config::kOwnPanels : 0;
+  
 
   Stages<typename Config::KeyTile, Config::kKeyStages> key;
   Stages<typename Config::QueryTile, Config::kStages> query;
@@ -78,25 +91,27 @@ struct BackwardShared {
   [[no_unique_address]] Stages<typename Config::ValueTile, kGradScores ? 1 : 0> value;
   [[no_unique_address]] Stages<typename Config::GradScoreTile, kGradScores ? 2 : 0> grad_scores;
   [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
-  [[no_unique_address]] Stages<SumStaging<Config::kOwnQueries>, kStagingBuffers> staging;
+  [[no_unique_address]] Stages<typename Config::Box, Config::kOutbox ? Config::kWarpgroups : 0> outbox;
+  ReadAhead<Config::kReadAhead> read_ahead[Chores::kWarps];
 
-  // Published with its key tile, and read until it is reported, which the spare slots allow.
+  // Published with its key tile, and read until its gradients have left, which the spare slots allow.
   Stages<BackwardWork, 8> work;
   // These are published and released with their query tile.
   Stages<RowTerms<Config::kQueries>, Config::kStages> terms;
-  Stages<DropoutStream, Config::kStages> dropout;
-  // Likewise, but read for one step longer, which the spare slots allow.
+  [[no_unique_address]] Stages<DropoutStream, Config::Variant::kDropout ? Config::kStages : 0> dropout;
+  // Likewise, but read for two steps longer, which the spare slots allow.
   Stages<BackwardStep, 8> step;
-  static_assert(Config::kStages <= 6);
+  static_assert(Config::kStages <= 5);
 
   Ring<Config::kKeyStages> key_ring;
   Ring<1> value_ring;
   Ring<Config::kStages> query_ring;
   Ring<Config::kGradStages> grad_out_ring;
-  Ring<Config::kMaskStages> mask_ring;
+  [[no_unique_address]] Ring<kHasMask ? Config::kMaskStages : 0> mask_ring;
   Ring<2> grad_score_ring;  // Between the consumers: each needs the dS of all for its dQ.
-  Ring<2> retire_ring;      // From the consumers to the warp that reports their tickets.
-  uint32_t ending;          // Set once the block's work has run out.
+  Ring<1> outbox_rings[Config::kWarpgroups];
+  Parcel parcels[Config::kWarpgroups];
+  uint32_t ending;          // Set in the last round of tickets.
 
   SDPA_DEVICE void initialize() {
     key_ring.initialize(1, kWarps);
@@ -105,7 +120,7 @@ struct BackwardShared {
     grad_out_ring.initialize(1, kWarps);
     if constexpr (kHasMask) mask_ring.initialize(1, kWarps);
     grad_score_ring.initialize(kWarps, kWarps);
-    retire_ring.initialize(kWarps, 1);
+    for (int i = 0; i < Config::kWarpgroups; ++i) outbox_rings[i].initialize(4, 1);
     ending = 0;
   }
 };

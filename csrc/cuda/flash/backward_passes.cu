@@ -11,6 +11,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 
+SDPA_DEVICE Crew whole_block() { return {static_cast<int>(threadIdx.x / 32), kWarps}; }
+
 // Blocks take the query tiles from the last to the first. The main kernel goes the other way, and
 // so each finds in the L2 cache what the one before it touched last.
 template <class Element>
@@ -22,7 +24,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   const QueryTilePass<Element> pass(arguments, gridDim.x - 1 - blockIdx.x);
   if (!pass.exists()) return;
-  const bool any_shift = __syncthreads_or(pass.prepare({int(threadIdx.x / 32), kWarps}));
+  const bool any_shift = __syncthreads_or(pass.prepare(whole_block(), ReadAhead<1>()));
   if (threadIdx.x == 0) pass.record_shift(any_shift);
 }
 
@@ -33,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
   const Chores& chores = arguments.chores;
   for (int number = chores.tiles - 1 - blockIdx.x; number >= 0; number -= gridDim.x) {
     if (chores.warps > 0 && number < __ldcg(chores.unfinished + number % chores.warps)) continue;
-    QueryTilePass<Element>(arguments, number).finish({int(threadIdx.x / 32), kWarps});
+    QueryTilePass<Element>(arguments, number).finish(whole_block(), ReadAhead<1>());
   }
 }
 
@@ -130,7 +132,7 @@ void finish_backward(const BackwardArguments& arguments, const cuda::Context& co
       const dim3 blocks(lesser<int>(arguments.chores.tiles, 6 * context.hardware.multiprocessors));
       cuda::launch<finish_query_kernel<Element>>({blocks, kThreads, 0, cuda::Start::Early}, context, arguments);
     }
-    if (splits.count() > 1) {
+    if (splits.count.value() > 1) {
       finish_rows<Element>(problem, splits.key_sums, gradients.key, problem.head_dim, context);
       finish_rows<Element>(problem, splits.value_sums, gradients.value, problem.value_dim, context);
     }

@@ -11,7 +11,7 @@ template <class Config>
 class BackwardProducer {
   static constexpr int kQueries = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr bool kHasMask = Config::Variant::kMaskAndDropout;
+  static constexpr bool kHasMask = Config::Variant::kMask;
   // Otherwise the key's buffer is busy until the work before has all but ended.
   static constexpr bool kKeyIsFreeEarly = Config::kKeyStages > 1;
 
@@ -23,53 +23,73 @@ class BackwardProducer {
     const WorkQueue& queue = arguments_.queue;
     for (uint32_t ticket = blockIdx.x; ticket < queue.schedule.size();
          ticket = next_ticket(queue, ticket)) {
+      if (ticket + gridDim.x >= queue.schedule.size()) stop_chores();
       const auto [batch, kv_head, part, plane] = queue.schedule.position(ticket);
-      const uint32_t splits = arguments_.splits.count();
-      const int first_key = part / splits * kKeys;
+      const Splits& splits = arguments_.splits;
+      const int first_key = part / splits.count * kKeys;
       const Sequence sequence = sequence_of(problem_, batch);
       const int rows = key_capacity(problem_, batch, sequence) - first_key;
       if (rows > 0) {
         if constexpr (Config::kPrepares) wait_until_prepared(plane);
-        produce({batch, kv_head, plane, first_key, rows, true, sequence}, part % splits);
+        const BackwardWork work{batch, kv_head, plane, first_key, rows, true, sequence};
+        produce(work, route_of(work, part));
       } else if (Config::kFinishes && tile::lane() == 0) {
         atomicAdd(arguments_.chores.retired + plane, 1);
       }
     }
-    shared_.key_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
+    stop_chores();
+ shared_.key_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
   }
 
  private:
+  // A work's steps in order: through the query tiles, and at each of them through the heads.
+  struct Route {
+    int steps;
+    int first_head;
+    int first_tile;
+    int direction;
+    const Divisor& heads;
+
+    SDPA_DEVICE int head(int step) const { return first_head + step % heads; }
+    SDPA_DEVICE int tile(int step) const { return first_tile + step / heads * direction; }
+  };
+
+  SDPA_DEVICE Route route_of(const BackwardWork& work, int part) const {
+    const Splits& splits = arguments_.splits;
+    const int split = part % splits.count;
+    const Interval queries = work.sequence.queries_seeing({work.first_key, work.first_key + kKeys});
+    Interval tiles = tiles_covering(queries, kQueries);
+    const int share = (tiles.size() + splits.of_queries.value() - 1) / splits.of_queries;
+    tiles.begin += split % splits.of_queries * share;
+    tiles.end = lesser(tiles.begin + share, tiles.end);
+    const int heads = splits.heads_in_each.value();
+    const int first_head = (work.kv_head * splits.of_heads + split / splits.of_queries) * heads;
+    const bool backwards = arguments_.queue.schedule.starts_with_its_plane(work.plane, part);
+    return {tiles.size() * heads, first_head, backwards ? tiles.end - 1 : tiles.begin, backwards ? -1 : 1, splits.heads_in_each};
+  }
+
+  // A tile that they began now could outlast the consumers.
+  SDPA_DEVICE void stop_chores() {
+    if (Config::kFinishes && tile::lane() == 0) atomicExch(&shared_.ending, 1);
+  }
+
   SDPA_DEVICE void wait_until_prepared(uint32_t plane) {
     const Chores& chores = arguments_.chores;
-    if (plane * chores.tiles_per_plane < chores.prepared_before) return;
-    while (!__all_sync(tile::kWholeWarp,
-                       ptx::load_acquiring(chores.prepared + plane) == chores.tiles_per_plane)) {
+    const uint32_t tiles = chores.tiles_per_plane.value();
+    if (plane * tiles < chores.prepared_before) return;
+    while (!__all_sync(tile::kWholeWarp, ptx::load_acquiring(chores.prepared + plane) == tiles)) {
     }
     ptx::fence_for_async_global();
   }
 
-  SDPA_DEVICE void produce(BackwardWork work, uint32_t split) {
-    const Interval keys{work.first_key, work.first_key + kKeys};
-    const Splits& splits = arguments_.splits;
-    const Interval tiles = share_of(tiles_covering(work.sequence.queries_seeing(keys), kQueries),
-                                    split / splits.of_heads, splits.of_queries);
-    const int group = problem_.group_size();
-    Interval heads = share_of({work.kv_head * group, (work.kv_head + 1) * group},
-                              split % splits.of_heads, splits.of_heads);
-
-    TileWalk<kHasMask> walk(tiles);
-    const auto next_visit = [&] {
-      for (; !heads.empty(); ++heads.begin, walk = TileWalk<kHasMask>(tiles)) {
-        const Visit visit = walk.next([&](int tile) {
-          return coverage_of(arguments_.mask, problem_, work.sequence, work.batch, heads.begin,
-                             {tile * kQueries, (tile + 1) * kQueries}, keys);
-        });
-        if (visit) return visit;
-      }
-      return Visit{-1, false};
+  SDPA_DEVICE void produce(BackwardWork work, const Route& route) {
+    TileWalk<kHasMask> walk({0, route.steps});
+    const auto coverage = [&](int step) {
+      const int first_query = route.tile(step) * kQueries;
+      return coverage_of(arguments_.mask, problem_, work.sequence, work.batch, route.head(step),
+                         {first_query, first_query + kQueries}, {work.first_key, work.first_key + kKeys});
     };
-
-    Visit visit = next_visit();
+    Visit visit = walk.next(coverage);
     work.has_steps = static_cast<bool>(visit);
     if (kKeyIsFreeEarly || !visit) load_key(work);
     if (!visit) load_value(work);
@@ -78,26 +98,20 @@ class BackwardProducer {
       if (Config::kGradScores) Config::ValueTile::prefetch(arguments_.value, key_rows(work));
     }
     for (bool first = true; visit; first = false) {
-      const int head = heads.begin;
-      const Visit following = next_visit();
-      load_step(work, head, visit, !following);
+      const Visit following = walk.next(coverage);
+      load_step(work, route.head(visit.index), route.tile(visit.index), visit, !following);
       if (first) {
         load_value(work);
         if constexpr (!kKeyIsFreeEarly) load_key(work);
       }
       if (Config::kPrefetch && following && ptx::elect_one()) {
-        const RowRange rows = query_rows(work, heads.begin, following.tile);
+        const RowRange rows = query_rows(work, route.head(following.index), route.tile(following.index));
         Config::QueryTile::prefetch(arguments_.query, rows);
         Config::GradOutTile::prefetch(arguments_.grad_out, rows);
       }
       visit = following;
     }
     ++works_;
-  }
-
-  SDPA_DEVICE static Interval share_of(Interval whole, int share, int shares) {
-    const int size = ceil_div<uint32_t>(whole.size(), shares);
-    return {whole.begin + share * size, lesser(whole.begin + (share + 1) * size, whole.end)};
   }
 
   SDPA_DEVICE static RowRange key_rows(const BackwardWork& work) {
@@ -111,7 +125,7 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void load_key(const BackwardWork& work) {
-    const int bytes = work.has_steps ? Config::KeyTile::kBytes : 0;
+    const int bytes = work.has_steps ? Config::KeyTile::bytes_of(arguments_.key) : 0;
     shared_.key_ring.fill(works_, bytes, [&](int stage, ptx::Barrier& full) {
       if (work.has_steps) shared_.key[stage].load(arguments_.key, key_rows(work), full);
       shared_.work[works_] = work;
@@ -120,31 +134,31 @@ class BackwardProducer {
 
   SDPA_DEVICE void load_value(const BackwardWork& work) {
     if constexpr (Config::kGradScores) {
-    const int bytes = work.has_steps ? Config::ValueTile::kBytes : 0;
+    const int bytes = work.has_steps ? Config::ValueTile::bytes_of(arguments_.value) : 0;
     shared_.value_ring.fill(works_, bytes, [&](int, ptx::Barrier& full) {
       if (work.has_steps) shared_.value[0].load(arguments_.value, key_rows(work), full);
     });
     }
   }
 
-  SDPA_DEVICE void load_step(const BackwardWork& work, int head, Visit visit, bool last) {
+  SDPA_DEVICE void load_step(const BackwardWork& work, int head, int tile, Visit visit, bool last) {
     using Terms = RowTerms<kQueries>;
-    const Interval queries{visit.tile * kQueries, (visit.tile + 1) * kQueries};
+    const Interval queries{tile * kQueries, (tile + 1) * kQueries};
     const auto flags = StepFlags::of<Config::kWarpgroups>(visit, last, [&](int warpgroup) {
       const int first_key = work.first_key + warpgroup * kWarpgroupRows;
       return work.sequence.sees_all(queries, {first_key, first_key + kWarpgroupRows});
     });
-    const RowRange rows = query_rows(work, head, visit.tile);
-    const int block = arguments_.blocks.index(problem_, work.sequence, work.batch, head, visit.tile);
+    const RowRange rows = query_rows(work, head, tile);
+    const int block = arguments_.blocks.index(problem_, work.sequence, work.batch, head, tile);
 
-    constexpr int kQueryBytes = Config::QueryTile::kBytes + sizeof(Terms);
-    shared_.query_ring.fill(steps_, kQueryBytes, [&](int stage, ptx::Barrier& full) {
+    const int bytes = Config::QueryTile::bytes_of(arguments_.query) + sizeof(Terms);
+    shared_.query_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
       shared_.query[stage].load(arguments_.query, rows, full);
-      const Terms* terms = reinterpret_cast<const Terms*>(arguments_.blocks.terms) + block;
+      const auto* terms = reinterpret_cast<const StoredTerms<kQueries>*>(arguments_.blocks.terms) + block;
       ptx::load_bytes(&shared_.terms[stage], terms, sizeof(Terms), full);
       shared_.step[steps_] = {flags, block, head, queries.begin};
-      if constexpr (kHasMask) {
-        if (problem_.has_dropout()) {
+      if constexpr (Config::Variant::kDropout) {
+        if (Config::Variant::drops(problem_)) {
           shared_.dropout[stage] = dropout_stream(problem_.dropout, work.batch, head);
         }
       }
@@ -153,11 +167,11 @@ class BackwardProducer {
       if (visit.reads_mask && arguments_.mask.pipelined) {
         shared_.mask_ring.fill(
             masks_++, Config::MaskTile::kBytes, [&](int stage, ptx::Barrier& full) {
-              shared_.mask[stage].load(arguments_.mask.map, rows, full, work.first_key);
+              shared_.mask[stage].load_keys(arguments_.mask.map, rows, work.first_key, full);
             });
       }
     }
-    shared_.grad_out_ring.fill(steps_++, Config::GradOutTile::kBytes,
+    shared_.grad_out_ring.fill(steps_++, Config::GradOutTile::bytes_of(arguments_.grad_out),
                                [&](int stage, ptx::Barrier& full) {
                                  shared_.grad_out[stage].load(arguments_.grad_out, rows, full);
                                });

@@ -1,6 +1,5 @@
-// The three warps beside the backward's producer. Two prepare the query tiles of planes to come
-// and finish those of planes that are done, so that these trips through memory overlap the
-// products. The third reports the block's finished tickets to the rest of the chip.
+// The backward's two chore warps. They prepare the query tiles of planes to come and finish those
+// of planes that are done, so that these trips through memory overlap the products.
 //
 // No block depends on another's being resident. Tiles to prepare are claimed by running warps,
 // which never wait. Tiles to finish are dealt out beforehand, and a warp leaves those that are not
@@ -16,6 +15,7 @@ namespace sdpa_ext::flash {
 template <class Config>
 class ChoreWarp {
   using Pass = QueryTilePass<typename Config::Element>;
+  using Reader = ReadAhead<Config::kReadAhead>;
   static constexpr Crew kAlone{0, 1};
 
  public:
@@ -23,27 +23,21 @@ class ChoreWarp {
       : arguments_(arguments), chores_(arguments.chores), shared_(shared) {}
 
   SDPA_DEVICE void run(int index) {
-    if (index == Chores::kWarps) {
-      if constexpr (Config::kFinishes) report_tickets();
-      return;
-    }
-    if constexpr (Config::kPrepares) prepare_tiles();
-    if constexpr (Config::kFinishes) finish_tiles(blockIdx.x * Chores::kWarps + index);
+    
+    Reader& reader = shared_.read_ahead[index];
+    if constexpr (Config::kPrepares) prepare_tiles(reader);
+    if constexpr (Config::kFinishes) finish_tiles(blockIdx.x * Chores::kWarps + index, reader);
   }
 
  private:
-  SDPA_DEVICE void prepare_tiles() {
+  SDPA_DEVICE void prepare_tiles(Reader& reader) {
     while (true) {
       const uint32_t number = chores_.prepared_before + take_one(chores_.claimed);
       if (number >= chores_.tiles) return;
       const Pass pass(arguments_, number);
       if (pass.exists()) {
-        // Too few registers are left here to keep memory busy with loads.
-        if (ptx::elect_one()) {
-          Config::GradOutTile::prefetch(arguments_.out, pass.rows());
-          Config::GradOutTile::prefetch(arguments_.grad_out, pass.rows());
-        }
-        const bool any_shift = __any_sync(tile::kWholeWarp, pass.prepare(kAlone));
+        
+        const bool any_shift = __any_sync(tile::kWholeWarp, pass.prepare(kAlone, reader));
         if (tile::lane() == 0) pass.record_shift(any_shift);
         __syncwarp();
       }
@@ -51,19 +45,16 @@ class ChoreWarp {
     }
   }
 
-  SDPA_DEVICE void finish_tiles(uint32_t warp) {
+  SDPA_DEVICE void finish_tiles(uint32_t warp, Reader& reader) {
     if (arguments_.blocks.sums == nullptr) return;
     uint32_t number = warp;
     for (; number < chores_.tiles && wait_for_plane(plane_of(number)); number += chores_.warps) {
-      const Pass pass(arguments_, number);
-      if (!pass.exists()) continue;
-      if (ptx::elect_one()) ptx::prefetch_bytes_to_l2(pass.sums(), pass.sum_count() * 16);
-      pass.finish(kAlone);
+      Pass(arguments_, number).finish(kAlone, reader);
     }
     if (tile::lane() == 0) chores_.unfinished[warp] = number;
   }
 
-  // Returns false if the block's work runs out first.
+  // Returns false if the block nears its end first.
   SDPA_DEVICE bool wait_for_plane(uint32_t plane) {
     while (!__any_sync(tile::kWholeWarp, tile::lane() == 0 && atomicOr(&shared_.ending, 0))) {
       const uint32_t retired = ptx::load_acquiring(chores_.retired + plane);
@@ -72,18 +63,6 @@ class ChoreWarp {
       __nanosleep(1000);
     }
     return false;
-  }
-
-  // The fence takes as long as a step, which is why no consumer does this.
-  SDPA_DEVICE void report_tickets() {
-    for (uint32_t works = 0;; ++works) {
-      shared_.retire_ring.wait_until_full(works);
-      const BackwardWork& work = shared_.work[works];
-      if (work.batch < 0) break;
-      if (tile::lane() == 0) ptx::increment_releasing(chores_.retired + work.plane);
-      shared_.retire_ring.release(works);
-    }
-    if (tile::lane() == 0) atomicExch(&shared_.ending, 1);
   }
 
   SDPA_DEVICE uint32_t plane_of(uint32_t number) const { return number / chores_.tiles_per_plane; }

@@ -18,7 +18,8 @@ namespace sdpa_ext::flash {
 // Warpgroup w waits on named barrier 1 + w, at which the one before it arrives.
 template <int kWarpgroups, bool kEnabled>
 struct Turns {
-  int warpgroup;
+  uint32_t warpgroup;
+
 
   SDPA_DEVICE void open() const {
     if (warpgroup == kWarpgroups - 1) pass();
@@ -27,7 +28,7 @@ struct Turns {
     if constexpr (kEnabled) ptx::sync_named(1 + warpgroup, 256);
   }
   SDPA_DEVICE void pass() const {
-    if constexpr (kEnabled) ptx::arrive_named(1 + (warpgroup + 1) % kWarpgroups, 256);
+    if constexpr (kEnabled) ptx::arrive_named(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 256);
   }
   SDPA_DEVICE void close() const {
     if (warpgroup == 0) take();
@@ -39,7 +40,7 @@ class ForwardConsumer {
   using Element = typename Config::Element;
   using Variant = typename Config::Variant;
   using Scores = tile::Fragment<Config::kKeys>;
-  using Softmax = tile::OnlineSoftmax<Element, Config::kPolynomialEvery>;
+  using Softmax = tile::OnlineSoftmax<Element>;
 
  public:
   SDPA_DEVICE ForwardConsumer(const ForwardArguments& arguments, ForwardShared<Config>& shared,
@@ -48,7 +49,7 @@ class ForwardConsumer {
         problem_(arguments.problem),
         shared_(shared),
         warp_(warp),
-        turns_{warp / 4} {}
+        turns_{static_cast<uint32_t>(warp) / 4} {}
 
   SDPA_DEVICE void run() {
     if (!receive_work()) return;
@@ -71,15 +72,16 @@ class ForwardConsumer {
     start_output();
     turns_.pass();
     finish_scores<1>(scores);
-    float correction[2];
-    const bool moved = weigh<false>(scores, correction);
-    // A wait on each side of the branch keeps ptxas from moving it above the exponentials.
-    if (moved) {
-      finish_product<0>(output_);
-      output_.scale_rows(correction);
-    }
+    complete_scores(scores);
     finish_output();
-    keep_weights(scores, false);
+    const auto keep = [&](Scores& weights) { keep_weights(weights); };
+    if (!softmax_.template try_advance<Config::kPolynomialEvery>(scores, keep)) [[unlikely]] {
+      float correction[2];
+      softmax_.advance_moving(scores, correction);
+      output_.scale_rows(correction);
+      keep_weights(scores);
+    }
+    end_step(false);
   }
 
   // The first step of a tile of queries, and the end of the tile before.
@@ -91,11 +93,11 @@ class ForwardConsumer {
     float gain[2];
     finish_softmax(gain);
     finish_scores<1>(scores);
-    float correction[2];
-    weigh<true>(scores, correction);
+    start_softmax(scores);
     finish_output();
-    keep_weights(scores, true);
+    keep_weights(scores);
     store_output(gain);
+    end_step(true);
   }
 
   // The two halves of a crossing step, for a block's first and last tile.
@@ -104,9 +106,9 @@ class ForwardConsumer {
     start_scores(scores);
     turns_.pass();
     finish_scores<0>(scores);
-    float correction[2];
-    weigh<true>(scores, correction);
-    keep_weights(scores, true);
+    start_softmax(scores);
+    keep_weights(scores);
+    end_step(true);
   }
 
   SDPA_DEVICE void closing_step() {
@@ -122,6 +124,7 @@ class ForwardConsumer {
     if (shared_.work[works_].batch < 0) return false;
     if constexpr (Config::kQueryInRegisters) {
       query_ = shared_.query[works_].to_registers(16 * warp_);
+      ptx::fence_for_async_units();
       shared_.query_ring.release(works_);
     }
     return true;
@@ -158,45 +161,55 @@ class ForwardConsumer {
     shared_.value_ring.release(steps_ - 1);
   }
 
-  // Turns scores into weights. Returns whether the output must be corrected.
-  template <bool kFirst>
-  SDPA_DEVICE bool weigh(Scores& scores, float (&correction)[2]) {
+  // Applies all that comes between the product and the softmax.
+  SDPA_DEVICE void complete_scores(Scores& scores) {
     const ForwardWork& work = shared_.work[works_];
-    const auto place = [&] {
-      return tile::Placement<false>{work.first_query + 16 * warp_, step_.first_key};
-    };
-    if constexpr (kFirst) softmax_ = Softmax();
     float scale = problem_.scale;  // What the scores still lack.
     if constexpr (Variant::kEverything) {
       tile::scale_and_cap<Element>(scores, scale, problem_.softcap);
       scale = 1.f;
-      add_unpipelined_terms<Element>(scores, place(), problem_, work.sequence, work.batch,
-                                     work.head,
+      add_unpipelined_terms<Element>(scores, place(), problem_, work.sequence, work.batch, work.head,
                                      step_.flags.reads_mask() && !arguments_.mask.pipelined);
     }
-    if constexpr (Variant::kMaskAndDropout) {
-      if (step_.flags.reads_mask() && arguments_.mask.pipelined) {
+    if constexpr (Variant::kMask) {
+      if (reads_mask_tile()) {
         shared_.mask_ring.wait_until_full(masks_);
         add_mask_tile<false>(scores, scale, shared_.mask[masks_], 16 * warp_);
-        shared_.mask_ring.release(masks_++);
         scale = 1.f;
       }
     }
-    if (step_.flags.on_edge(turns_.warpgroup)) tile::hide_invisible(scores, place(), work.sequence);
+    if (step_.flags.on_edge(turns_.warpgroup)) [[unlikely]] {
+ tile::hide_invisible(scores, place(), work.sequence);
+}
     softmax_.set_scale(scale);
-    const bool moved = softmax_.template advance<kFirst>(scores, correction);
-    if (Variant::kMaskAndDropout && problem_.has_dropout()) {
-      tile::drop_weights(scores, place(), DropoutStream(work.dropout),
-                         dropout_threshold(problem_.dropout.probability));
-    }
-    ptx::pin(scores.values);
-    return moved;
   }
 
-  SDPA_DEVICE void keep_weights(const Scores& weights, bool first) {
+  SDPA_DEVICE void start_softmax(Scores& scores) {
+    softmax_ = Softmax();
+    complete_scores(scores);
+    float correction[2];
+    softmax_.advance_moving(scores, correction);
+  }
+
+  SDPA_DEVICE void keep_weights(Scores& weights) {
+    if (Variant::drops(problem_)) {
+      tile::drop_weights(weights, place(), DropoutStream(shared_.work[works_].dropout), dropout_threshold(problem_.dropout.probability));
+    }
     weights_ = tile::to_operand<Element>(weights);
+    ptx::pin(weights_.pairs);
+  }
+
+  SDPA_DEVICE void end_step(bool first) {
+    if constexpr (Variant::kMask) {
+      if (reads_mask_tile()) shared_.mask_ring.release(masks_++);
+    }
     weights_are_first_ = first;
     ++steps_;
+  }
+
+  SDPA_DEVICE bool reads_mask_tile() const { return step_.flags.reads_mask() && arguments_.mask.pipelined; }
+  SDPA_DEVICE tile::Placement<false> place() const {
+    return {shared_.work[works_].first_query + 16 * warp_, step_.first_key};
   }
 
   // The lane's row of the work that has just ended, in its sequence.
@@ -208,7 +221,7 @@ class ForwardConsumer {
     const ForwardWork& work = shared_.work[works_ - 1];
     const float sink = problem_.sinks != nullptr ? problem_.sinks[work.head] : -tile::kInfinity;
     const tile::RowResult rows[2] = {softmax_.finish(0, sink), softmax_.finish(1, sink)};
-    const float kept = Variant::kMaskAndDropout ? dropout_gain(problem_.dropout.probability) : 1.f;
+    const float kept = Variant::kDropout ? dropout_gain(problem_.dropout.probability) : 1.f;
     gain[0] = rows[0].gain * kept;
     gain[1] = rows[1].gain * kept;
     // The first two lanes of a quad write a row each.
@@ -259,12 +272,13 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<ForwardShared<Config>*>(shared_bytes);
   if (threadIdx.x == 0) {
-    ptx::prefetch_map(arguments.query);
-    ptx::prefetch_map(arguments.key);
-    ptx::prefetch_map(arguments.value);
+    ptx::prefetch_map(arguments.query.first());
+    ptx::prefetch_map(arguments.key.first());
+    ptx::prefetch_map(arguments.value.first());
     shared.initialize();
-    ptx::fence_for_async_readers();
-  }
+    }
+  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes, sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value));
+  ptx::fence_for_async_units();
   __syncthreads();
   const auto assist = [&](int index) {
     if (index == 0) ForwardProducer<Config>(arguments, shared).run();

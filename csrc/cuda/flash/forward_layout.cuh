@@ -14,7 +14,7 @@ struct ForwardConfig : Tuning {
   using MaskElement = std::conditional_t<Variant::kEverything, float, Element>;
 
   static constexpr int kWarpgroups = Tuning::kQueries / kWarpgroupRows;
-  using Warps = Roles<kWarpgroups, !Variant::kMaskAndDropout>;
+  using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
 
   using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
   using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
@@ -39,7 +39,7 @@ struct alignas(8) ForwardStep {
 
 template <class Config>
 struct ForwardShared {
-  static constexpr bool kHasMask = Config::Variant::kMaskAndDropout;
+  static constexpr bool kHasMask = Config::Variant::kMask;
 
   Stages<typename Config::QueryTile, Config::kQueryStages> query;
   Stages<typename Config::KeyTile, Config::kStages> key;
@@ -55,7 +55,7 @@ struct ForwardShared {
   Ring<Config::kQueryStages> query_ring;
   Ring<Config::kStages> key_ring;
   Ring<Config::kStages> value_ring;
-  Ring<Config::kMaskStages> mask_ring;
+  Ring<kHasMask ? Config::kMaskStages : 0> mask_ring;
 
   SDPA_DEVICE void initialize() {
     constexpr int kReaders = Config::Warps::kConsumerWarps;

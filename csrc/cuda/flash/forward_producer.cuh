@@ -10,7 +10,7 @@ template <class Config>
 class ForwardProducer {
   static constexpr int kQueries = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr bool kHasMask = Config::Variant::kMaskAndDropout;
+  static constexpr bool kHasMask = Config::Variant::kMask;
   // Otherwise the query's buffer is busy until the work before has started its last step.
   static constexpr bool kQueryIsFreeEarly = Config::kQueryStages > 1 || Config::kQueryInRegisters;
 
@@ -62,11 +62,11 @@ class ForwardProducer {
   }
 
   SDPA_DEVICE void load_query(const ForwardWork& work) {
-    shared_.query_ring.fill(works_, Config::QueryTile::kBytes, [&](int stage, ptx::Barrier& full) {
+    shared_.query_ring.fill(works_, Config::QueryTile::bytes_of(arguments_.query), [&](int stage, ptx::Barrier& full) {
       shared_.query[stage].load(arguments_.query, query_rows(work), full);
       ForwardWork& published = shared_.work[works_];
       published = work;
-      if (kHasMask && problem_.has_dropout()) {
+      if (Config::Variant::drops(problem_)) {
         published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
       }
     });
@@ -77,14 +77,14 @@ class ForwardProducer {
   // that order too: none waits for a buffer that frees later than its own.
   SDPA_DEVICE void load_step(const ForwardWork& work, Visit visit, bool last) {
     const Sequence& sequence = work.sequence;
-    const Interval keys{visit.tile * kKeys, (visit.tile + 1) * kKeys};
+    const Interval keys{visit.index * kKeys, (visit.index + 1) * kKeys};
     const auto flags = StepFlags::of<Config::kWarpgroups>(visit, last, [&](int warpgroup) {
       const int first_query = work.first_query + warpgroup * kWarpgroupRows;
       return sequence.sees_all({first_query, first_query + kWarpgroupRows}, keys);
     });
-    const RowRange rows{work.batch, work.head / problem_.group_size(),
+    const RowRange rows{work.batch, work.head / arguments_.group_size,
                         sequence.key_begin + keys.begin, sequence.key_length - keys.begin};
-    shared_.key_ring.fill(steps_, Config::KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
+    shared_.key_ring.fill(steps_, Config::KeyTile::bytes_of(arguments_.key), [&](int stage, ptx::Barrier& full) {
       shared_.key[stage].load(arguments_.key, rows, full);
       shared_.step[stage] = {keys.begin, flags};
     });
@@ -92,8 +92,7 @@ class ForwardProducer {
       if (visit.reads_mask && arguments_.mask.pipelined) {
         shared_.mask_ring.fill(masks_++, Config::MaskTile::kBytes,
                                [&](int stage, ptx::Barrier& full) {
-                                 shared_.mask[stage].load(arguments_.mask.map, query_rows(work),
-                                                          full, keys.begin);
+                                 shared_.mask[stage].load_keys(arguments_.mask.map, query_rows(work), keys.begin, full);
                                });
       }
     }
@@ -104,7 +103,7 @@ class ForwardProducer {
 
   SDPA_DEVICE void load_delayed_value() {
     if (steps_ == 0) return;
-    shared_.value_ring.fill(steps_ - 1, Config::ValueTile::kBytes,
+    shared_.value_ring.fill(steps_ - 1, Config::ValueTile::bytes_of(arguments_.value),
                             [&](int stage, ptx::Barrier& full) {
                               shared_.value[stage].load(arguments_.value, delayed_value_, full);
                             });

@@ -78,7 +78,7 @@ def registry_entry(row: Row, dtype: str) -> str:
     return (
         f"    {{{{DType::{ELEMENTS[dtype][2]}, {key.head_dim}, {key.value_dim}, "
         f"VariantName::{camel(key.variant)}, {traits}}}, {settings['queries']}, "
-        f"{settings['keys']}, {settings['blocks']}, {settings.get('chores', 0)}, "
+        f"{settings['keys']}, {settings['blocks']}, {int(settings.get('chores', 0) > 0)}, "
         f"{launcher_name(row, dtype)}}},"
     )
 

@@ -11,14 +11,20 @@
 namespace sdpa_ext::flash {
 namespace {
 
+// Whether tiles of 64 rows would all run at once.
+bool is_small(int64_t planes, int rows, const Hardware& hardware) {
+  return planes * ceil_div(rows, 64) <= hardware.multiprocessors;
+}
+
 template <class Kernel>
 const Kernel& choose_kernel(std::span<const Kernel> kernels, const Problem& problem,
-                            VariantName variant, [[maybe_unused]] const char* override_name) {
+                            VariantName variant, bool small, [[maybe_unused]] const char* override_name) {
 #ifdef SDPA_EXT_TUNING
   // The tuning command names the candidate to run.
   if (const char* index = std::getenv(override_name)) return kernels[std::atoi(index)];
 #endif
-  const Kernel* kernel = find_row(kernels, problem, variant);
+  const Kernel* kernel = find_row(kernels, problem, variant, small);
+  if (kernel == nullptr) kernel = find_row(kernels, problem, VariantName::General, small);
   if (kernel == nullptr) {
     throw std::runtime_error("sdpa_ext: no row of the tuning table serves head dims " +
                              std::to_string(problem.head_dim) + " and " +
@@ -35,8 +41,10 @@ int checked_count(int64_t tiles) {
   return static_cast<int>(tiles);
 }
 
+// And it is too large for the cache to hold all its heads.
 bool batch_shares_bias(const Problem& problem) {
-  return problem.has_mask() && problem.mask.batch_stride == 0 && problem.mask.head_stride != 0;
+  const int64_t scores = int64_t{problem.heads} * problem.query_length * problem.key_length;
+  return problem.has_mask() && problem.mask.batch_stride == 0 && problem.mask.head_stride != 0 && scores > (2 << 20);
 }
 
 bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
@@ -53,14 +61,14 @@ int count_blocks(const Workload& work, int blocks_per_multiprocessor, const Hard
 Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work, int blocks,
                              bool does_chores, cuda::Context& context) {
   const Problem& problem = arguments.problem;
-  const Schedule schedule = plan_schedule(work, context.hardware);
+  const Schedule schedule = plan_schedule(work, blocks);
   const int planes = work.batch * work.heads;
   Chores& chores = arguments.chores;
-  chores.tiles_per_plane = problem.group_size() * arguments.blocks.tiles;
-  chores.tiles = checked_count(int64_t{planes} * chores.tiles_per_plane);
+  chores.tiles = checked_count(int64_t{problem.batch} * problem.heads * arguments.blocks.tiles.value());
+  chores.tiles_per_plane = Divisor(chores.tiles / planes);
   // The chores need a head start of the first round of tickets, and a little more.
   const int first_planes = does_chores ? schedule.planes_begun(blocks + blocks / 4) : planes;
-  chores.prepared_before = first_planes * chores.tiles_per_plane;
+  chores.prepared_before = first_planes * chores.tiles_per_plane.value();
   chores.warps = does_chores ? blocks * Chores::kWarps : 0;
 
   constexpr int kPasses = 2;
@@ -74,14 +82,6 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   return {counters, size};
 }
 
-CUtensorMap query_map(const Problem& problem, const RowTensor& tensor, int columns, int rows) {
-  return make_tensor_map(tensor, problem.dtype, problem.batch, problem.heads, columns, rows);
-}
-
-CUtensorMap key_map(const Problem& problem, const RowTensor& tensor, int columns, int rows) {
-  return make_tensor_map(tensor, problem.dtype, problem.batch, problem.kv_heads, columns, rows);
-}
-
 float* allocate_zeros(int64_t floats, cuda::Context& context) {
   float* data = context.allocate<float>(floats);
   cuda::fill_with_zeros(data, floats * sizeof(float), context);
@@ -92,10 +92,10 @@ QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask, in
                               int tile_keys, cuda::Context& context) {
   QueryBlocks blocks{};
   blocks.queries = tile_queries;
-  blocks.tiles = ceil_div(problem.query_length, tile_queries);
+  blocks.tiles = Divisor(ceil_div(problem.query_length, tile_queries));
   blocks.per_head = problem.is_ragged()
                         ? problem.ragged.total_queries / tile_queries + problem.batch
-                        : blocks.tiles;
+                        : blocks.tiles.value();
   blocks.sum_chunks = ceil_div(problem.head_dim, 16);
   const int count = checked_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
   blocks.terms = context.allocate<float>(int64_t{count} * floats_in_row_terms(tile_queries));
@@ -119,18 +119,22 @@ MaskGradientRoute mask_gradient_route(const Problem& problem, const ScoreTensor&
     return MaskGradientRoute::Tiles;
   }
   const bool aligned = gradient.dtype == problem.dtype && problem.key_length % 8 == 0;
-  return aligned ? MaskGradientRoute::Rows : MaskGradientRoute::Elements;
+  // What the kernel has in shared memory includes the cap's derivative.
+  return aligned && problem.softcap == 0.f ? MaskGradientRoute::Rows : MaskGradientRoute::Elements;
 }
 
 MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradient,
                                 const MaskSource& mask, int tile_queries, cuda::Context& context) {
-  MaskGradient plan{mask_gradient_route(problem, gradient)};
+  MaskGradient plan{.route = mask_gradient_route(problem, gradient)};
   if (plan.route == MaskGradientRoute::None) return plan;
   const int batch = gradient.batch_stride != 0 ? problem.batch : 1;
   const int heads = gradient.head_stride != 0 ? problem.heads : 1;
   const int64_t elements = int64_t{batch} * heads *
                            (gradient.query_stride != 0 ? problem.query_length : 1) *
                            (gradient.key_stride != 0 ? problem.key_length : 1);
+  if (plan.route == MaskGradientRoute::Rows) {
+    plan.map = make_tensor_map({gradient.data, gradient.batch_stride, gradient.head_stride, gradient.query_stride}, gradient.dtype, problem.key_length, tile_queries, Columns::Keys);
+  }
   if (plan.route == MaskGradientRoute::Tiles) {
     const int tiles = ceil_div(problem.query_length, tile_queries);
     plan.head_stride = heads > 1 ? tiles : 0;
@@ -157,8 +161,11 @@ Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int 
                                    resident_blocks);
   Splits splits{};
   splits.of_heads = lesser(shares, group);
-  splits.of_queries = lesser(shares / splits.of_heads, query_tiles);
-  if (splits.count() == 1) return splits;
+  while (group % splits.of_heads != 0) --splits.of_heads;
+  splits.heads_in_each = Divisor(group / splits.of_heads);
+  splits.of_queries = Divisor(lesser(shares / splits.of_heads, query_tiles));
+  splits.count = Divisor(splits.of_heads * splits.of_queries.value());
+  if (splits.count.value() == 1) return splits;
   const int64_t rows = int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys();
   float* sums = allocate_zeros(rows * (problem.head_dim + problem.value_dim), context);
   const auto dense = [&](float* data, int columns) {
@@ -178,25 +185,26 @@ namespace sdpa_ext::cuda {
 using namespace flash;
 
 void flash_forward(const Problem& problem, const Outputs& outputs, Context& context) {
-  const VariantName variant = variant_for(problem);
-  const auto& kernel = choose_kernel(forward_kernels(), problem, variant, "SDPA_EXT_FORWARD_ROW");
+  const bool small = is_small(int64_t{problem.batch} * problem.heads, problem.query_length, context.hardware);
+  const auto& kernel = choose_kernel(forward_kernels(), problem, variant_for(problem), small, "SDPA_EXT_FORWARD_ROW");
   ForwardArguments arguments{
-      .query = query_map(problem, problem.query, problem.head_dim, kernel.queries),
-      .key = key_map(problem, problem.key, problem.head_dim, kernel.keys),
-      .value = key_map(problem, problem.value, problem.value_dim, kernel.keys),
-      .mask = prepare_mask(problem, variant, kernel.queries, context),
+      .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, kernel.queries),
+      .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, kernel.keys),
+      .value = make_tensor_map(problem.value, problem.dtype, problem.value_dim, kernel.keys),
+      .mask = prepare_mask(problem, kernel.key.variant, kernel.queries, context),
       .problem = problem,
-      .outputs = outputs};
-  const int64_t key_bytes = int64_t{problem.key_length} * (problem.head_dim + problem.value_dim) * 2;
+      .outputs = outputs,
+ .group_size = Divisor(problem.group_size())};
+  
   const Workload work{.batch = problem.batch,
                       .heads = problem.heads,
                       .tiles = ceil_div(problem.query_length, kernel.queries),
-                      .plane_bytes = ceil_div<int64_t>(key_bytes, problem.group_size()),
+                      
                       .uneven = tiles_are_uneven(problem, arguments.mask),
                       .last_tile_first = true,
                       .heads_outermost = batch_shares_bias(problem)};
   const int blocks = count_blocks(work, kernel.blocks_per_multiprocessor, context.hardware);
-  arguments.queue.schedule = plan_schedule(work, context.hardware);
+  arguments.queue.schedule = plan_schedule(work, blocks);
   if (work.uneven && arguments.queue.schedule.size() > blocks) {
     arguments.queue.taken = context.allocate<uint32_t>(1);
     fill_with_zeros(arguments.queue.taken, sizeof(uint32_t), context);
@@ -208,14 +216,16 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
                     Context& context) {
   const bool by_element = mask_gradient_route(problem, gradients.mask) >= MaskGradientRoute::Elements;
   const VariantName variant = by_element ? VariantName::General : variant_for(problem);
-  const auto& kernel = choose_kernel(backward_kernels(), problem, variant, "SDPA_EXT_BACKWARD_ROW");
+  const bool small = is_small(int64_t{problem.batch} * problem.kv_heads, problem.key_length, context.hardware);
+  const auto& kernel = choose_kernel(backward_kernels(), problem, variant, small, "SDPA_EXT_BACKWARD_ROW");
   BackwardArguments arguments{
-      .query = query_map(problem, problem.query, problem.head_dim, kernel.queries),
-      .key = key_map(problem, problem.key, problem.head_dim, kernel.keys),
-      .value = key_map(problem, problem.value, problem.value_dim, kernel.keys),
-      .out = query_map(problem, outputs.out, problem.value_dim, kernel.queries),
-      .grad_out = query_map(problem, gradients.out, problem.value_dim, kernel.queries),
-      .mask = prepare_mask(problem, variant, kernel.queries, context),
+      .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, kernel.queries),
+      .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, kernel.keys),
+      .value = make_tensor_map(problem.value, problem.dtype, problem.value_dim, kernel.keys),
+      .grad_out = make_tensor_map(gradients.out, problem.dtype, problem.value_dim, kernel.queries),
+      .grad_key = make_tensor_map(gradients.key, problem.dtype, problem.head_dim, 64),
+      .grad_value = make_tensor_map(gradients.value, problem.dtype, problem.value_dim, 64),
+      .mask = prepare_mask(problem, kernel.key.variant, kernel.queries, context),
       .problem = problem,
       .outputs = outputs,
       .gradients = gradients};
@@ -226,12 +236,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   arguments.mask_gradient = plan_mask_gradient(problem, gradients.mask, mask, kernel.queries, context);
   arguments.splits = plan_splits(problem, kernel.queries, key_tiles, resident_blocks, context);
 
-  // A key tile streams Q and dO in 16 bits, and dQ in 32.
-  const int64_t row_bytes = 6 * problem.head_dim + 2 * problem.value_dim;
+  
   const Workload work{.batch = problem.batch,
                       .heads = problem.kv_heads,
-                      .tiles = key_tiles * arguments.splits.count(),
-                      .plane_bytes = row_bytes * problem.query_length * problem.group_size(),
+                      .tiles = key_tiles * arguments.splits.count.value(),
+                      
                       .uneven = tiles_are_uneven(problem, mask),
                       .last_tile_first = false,
                       .heads_outermost = batch_shares_bias(problem)};

@@ -31,18 +31,13 @@ SDPA_DEVICE void emit_mask_gradient(const BackwardArguments& arguments,
   const ScoreTensor& gradient = arguments.gradients.mask;
   const int first_key = place.first_row;
   const int first_query = place.first_column;
-  if (plan.route == MaskGradientRoute::None) return;
+  if (plan.route == MaskGradientRoute::None || plan.route == MaskGradientRoute::Rows) return;
   if (plan.route == MaskGradientRoute::Tiles) {
     if (first_key / 16 >= plan.sum_chunks) return;
     const int block =
         work.batch * plan.batch_stride + head * plan.head_stride + first_query / kQueries;
     const int64_t index = sum_index(block, plan.sum_chunks, first_key / 16, kQueries, 0);
     add_from_registers(reinterpret_cast<float4*>(plan.sums) + index, grad_scores);
-  } else if (plan.route == MaskGradientRoute::Rows) {
-    Element* corner = static_cast<Element*>(gradient.data) +
-                      gradient.offset(work.batch, head, first_query, first_key);
-    store_transposed(corner, gradient.query_stride, work.sequence.query_length - first_query,
-                     arguments.problem.key_length - first_key, grad_scores, 1.f);
   } else if constexpr (Variant::kEverything) {
     const auto for_each = [&](auto visit) {
       tile::for_each_in(gradient, grad_scores, place, work.sequence, work.batch, head, visit);

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The mask's own shape, with rows padded to 16 bytes.
+// The mask's own shape, with rows padded to whole panels.
 struct PaddedShape {
   int batch, heads, queries, keys;
 
@@ -18,7 +18,7 @@ struct PaddedShape {
       : batch(problem.mask.batch_stride != 0 ? problem.batch : 1),
         heads(problem.mask.head_stride != 0 ? problem.heads : 1),
         queries(problem.mask.query_stride != 0 ? problem.query_length : 1),
-        keys(round_up(problem.key_length, 8)) {}
+        keys(round_up(problem.key_length, 64)) {}
 
   SDPA_HOST_DEVICE int64_t size() const { return int64_t{batch} * heads * queries * keys; }
 };
@@ -99,7 +99,8 @@ VariantName variant_for(const Problem& problem) {
   if (unusual || (problem.has_mask() && !can_pipeline(problem, problem.dtype))) {
     return VariantName::General;
   }
-  return problem.has_mask() || problem.has_dropout() ? VariantName::Bias : VariantName::Plain;
+  if (problem.has_dropout()) return VariantName::Dropout;
+  return problem.has_mask() ? VariantName::Bias : VariantName::Plain;
 }
 
 MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_queries,
@@ -110,11 +111,10 @@ MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_qu
   const DType dtype = variant == VariantName::General ? DType::Float32 : problem.dtype;
   source.pipelined = can_pipeline(problem, dtype);
   if (source.pipelined) {
-    const ScoreTensor mask =
-        tma_can_read(problem.mask) ? problem.mask : padded_copy(problem, dtype, context);
+    const bool copied = !tma_can_read(problem.mask);
+    const ScoreTensor mask = copied ? padded_copy(problem, dtype, context) : problem.mask;
     source.map = make_tensor_map({mask.data, mask.batch_stride, mask.head_stride, mask.query_stride},
-                                 dtype, problem.batch, problem.heads, problem.key_length,
-                                 tile_queries);
+                                 dtype, copied ? PaddedShape(problem).keys : problem.key_length, tile_queries, Columns::Keys);
   }
   return source;
 }

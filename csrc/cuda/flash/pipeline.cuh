@@ -52,6 +52,8 @@ class Ring {
   SDPA_DEVICE void wait_until_empty(uint32_t item) { empty_[stage(item)].wait(parity(item) ^ 1); }
   SDPA_DEVICE void wait_until_full(uint32_t item) { full_[stage(item)].wait(parity(item)); }
   SDPA_DEVICE void mark_full(uint32_t item) { arrive(full_[stage(item)]); }
+  // An arrival can overtake the warp's own loads from the stage, and TMA's next write can too. So
+  // their results must have been used, or an async fence passed.
   SDPA_DEVICE void release(uint32_t item) { arrive(empty_[stage(item)]); }
 
   // Waits for the item's stage. One lane then calls start(stage, barrier), which writes what it
@@ -77,6 +79,9 @@ class Ring {
   ptx::Barrier empty_[kStages];
 };
 
+template <>
+class Ring<0> {};
+
 // Increments the counter once for the whole warp, and returns what it held.
 SDPA_DEVICE uint32_t take_one(uint32_t* counter) {
   return __shfl_sync(tile::kWholeWarp, tile::lane() == 0 ? atomicAdd(counter, 1) : 0, 0);
@@ -99,10 +104,10 @@ SDPA_DEVICE Coverage coverage_of(const MaskSource& mask, const Problem& problem,
 }
 
 struct Visit {
-  int tile;  // Negative when none is left.
+  int index;  // Negative when none is left.
   bool reads_mask;
 
-  SDPA_DEVICE explicit operator bool() const { return tile >= 0; }
+  SDPA_DEVICE explicit operator bool() const { return index >= 0; }
 };
 
 // Walks a range of tiles, passing over those that the mask hides. The producer warp looks up 32

@@ -4,16 +4,36 @@
 #pragma once
 
 #include "cuda/flash/arguments.h"
+#include "cuda/flash/read_ahead.cuh"
 #include "cuda/flash/row_terms.cuh"
-#include "cuda/flash/shared_tile.cuh"
+
 #include "cuda/flash/transposed_sums.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace sdpa_ext::flash {
 
+// Warps take eight queries each, in turns.
 struct Crew {
   int warp;
   int warps;
+
+  SDPA_DEVICE int first_query(int turn) const { return 8 * (turn * warps + warp); }
+};
+
+// A warp's share of a tile, in units of eight queries and 64 columns.
+struct Units {
+  Crew crew;
+  int panel_bits;
+  int count;
+
+  SDPA_DEVICE Units(Crew crew, int queries, int columns)
+      : crew(crew),
+        panel_bits(columns > 128 ? 2 : columns > 64),
+        count(ceil_div(greater(queries - 8 * crew.warp, 0), 8 * crew.warps) << panel_bits) {}
+
+  SDPA_DEVICE int turn(uint32_t unit) const { return unit >> panel_bits; }
+  SDPA_DEVICE int first_query(int unit) const { return crew.first_query(turn(unit)); }
+  SDPA_DEVICE int first_column(int unit) const { return (unit & ((1 << panel_bits) - 1)) * 64; }
 };
 
 template <class Element>
@@ -22,11 +42,11 @@ class QueryTilePass {
   // Tiles are numbered plane by plane, in the schedule's order.
   SDPA_DEVICE QueryTilePass(const BackwardArguments& arguments, uint32_t number)
       : arguments_(arguments), problem_(arguments.problem), blocks_(arguments.blocks) {
-    const uint32_t tiles = blocks_.tiles, per_plane = arguments.chores.tiles_per_plane;
+    const Divisor& per_plane = arguments.chores.tiles_per_plane;
     const WorkPosition position = arguments.queue.schedule.in_plane(number / per_plane, 0);
-    const int tile = number % per_plane % tiles;
+    const int tile = number % blocks_.tiles;
     batch_ = position.batch;
-    head_ = position.head * problem_.group_size() + number % per_plane / tiles;
+    head_ = (position.head * per_plane.value() + number % per_plane) / blocks_.tiles;
     const Sequence sequence = sequence_of(problem_, batch_);
     block_ = blocks_.index(problem_, sequence, batch_, head_, tile);
     first_row_ = sequence.query_begin + tile * blocks_.queries;
@@ -34,68 +54,63 @@ class QueryTilePass {
   }
 
   SDPA_DEVICE bool exists() const { return rows_ > 0; }
-  SDPA_DEVICE RowRange rows() const { return {batch_, head_, first_row_, rows_}; }
-  SDPA_DEVICE float4* sums() const {
-    return blocks_.sums + sum_index(block_, blocks_.sum_chunks, 0, blocks_.queries, 0);
-  }
-  SDPA_DEVICE int sum_count() const { return blocks_.sum_chunks * blocks_.queries * 4; }
 
-  // Returns whether any of the lane's rows has a shift; the crew
-  // must pass the union to `record_shift`.
-  SDPA_DEVICE bool prepare(Crew crew) const {
+  // Returns whether any of the lane's rows has a shift; the crew must pass the union to
+  // `record_shift`.
+  template <class Reader>
+  SDPA_DEVICE bool prepare(Crew crew, Reader&& reader) const {
     if (blocks_.sums != nullptr) {
-      float4* target = sums();
-#pragma unroll 2
-      for (int i = 32 * crew.warp + tile::lane(); i < sum_count(); i += 32 * crew.warps) {
-        target[i] = {};
-      }
+      const int count = blocks_.sum_chunks * blocks_.queries * 4;
+#pragma unroll 4
+      for (int i = 32 * crew.warp + tile::lane(); i < count; i += 32 * crew.warps) sums()[i] = {};
     }
+    const Units units(crew, blocks_.queries, problem_.value_dim);
+    const int member = tile::lane() % 4;
+    const auto locate = [&](int unit, int part) {
+      const RowTensor& tensor = part % 2 == 0 ? arguments_.outputs.out : arguments_.gradients.out;
+      const int query = units.first_query(unit) + tile::first_row_of_lane();
+      const int column = units.first_column(unit) + part / 2 * 32 + 8 * member;
+      return Part{reinterpret_cast<const uint4*>(row_of(tensor, query) + column),
+                  query < rows_ && column < problem_.value_dim};
+    };
+    // A quad sums four rows together, and then each of its lanes writes the terms of one.
+    float delta = 0.f;
     bool any_shift = false;
-    const int stride = 8 * crew.warps;
-#pragma unroll 1
-    for (int first = 8 * crew.warp; first < blocks_.queries; first += 4 * stride) {
-      // The quad sums four rows together, and then each of its lanes takes one.
-      const int quad_query = first + tile::lane() / 4;
-      float delta = 0.f;
-#pragma unroll 1
-      for (int turn = 0; turn < 4 && first + turn * stride < rows_; ++turn) {
-        const float sum = tile::quad_sum(partial_delta(quad_query + turn * stride));
-        if (turn == tile::lane() % 4) delta = sum;
-      }
-      any_shift |= write_terms(quad_query + tile::lane() % 4 * stride, delta);
-    }
+    reader.stream(units.count, locate, [&](int unit, auto part) {
+      const float sum = tile::quad_sum(dot(part(0), part(1)) + dot(part(2), part(3)));
+      const int turn = units.turn(unit);
+      if (turn % 4 == member) delta += sum;
+      if (unit + 1 < units.count && units.turn(unit + 1) / 4 == turn / 4) return;
+      any_shift |= write_terms(crew.first_query(turn / 4 * 4 + member) + tile::first_row_of_lane(), delta);
+      delta = 0.f;
+    });
     return any_shift;
   }
 
   // One thread calls this.
   SDPA_DEVICE void record_shift(bool any) const {
-    *reinterpret_cast<int4*>(terms() + 3 * blocks_.queries) = {any, 0, 0, 0};
+    *reinterpret_cast<int4*>(terms()) = {any, 0, 0, 0};
   }
 
-  // A warp takes eight queries at a time, and 64 of their columns.
-  SDPA_DEVICE void finish(Crew crew) const {
-#pragma unroll 1
-    for (int first_query = 8 * crew.warp; first_query < rows_; first_query += 8 * crew.warps) {
-      const int query = first_query + tile::first_row_of_lane();
-      Element* row = arguments_.gradients.query.row<Element>(batch_, head_, first_row_ + query);
-#pragma unroll 1
-      for (int chunk = 0; chunk < blocks_.sum_chunks; chunk += 4) {
-        const float4* source = sums() + (chunk * blocks_.queries + first_query) * 4 + tile::lane();
-        float4 parts[4] = {};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (chunk + i < blocks_.sum_chunks) parts[i] = __ldcg(source + i * blocks_.queries * 4);
-        }
-        const auto pair_at = [&](int j) {
-          const float4 part = parts[j / 2];
-          const float2 pair = j % 2 == 0 ? float2{part.x, part.y} : float2{part.z, part.w};
-          return ptx::transpose_matrix(
-              ptx::pack<Element>(pair.x * problem_.scale, pair.y * problem_.scale));
-        };
-        tile::store_pairs<64>(query < rows_ ? row + 16 * chunk : nullptr,
-                              problem_.head_dim - 16 * chunk, pair_at);
-      }
-    }
+  template <class Reader>
+  SDPA_DEVICE void finish(Crew crew, Reader&& reader) const {
+    const Units units(crew, rows_, problem_.head_dim);
+    const auto locate = [&](int unit, int part) {
+      const int chunk = units.first_column(unit) / 16 + part;
+      const int index = (chunk * blocks_.queries + units.first_query(unit)) * 4 + tile::lane();
+      return Part{reinterpret_cast<const uint4*>(sums() + index), chunk < blocks_.sum_chunks};
+    };
+    reader.stream(units.count, locate, [&](int unit, auto part) {
+      const int query = units.first_query(unit) + tile::first_row_of_lane();
+      const int column = units.first_column(unit);
+      Element* row = query < rows_ ? row_of(arguments_.gradients.query, query) + column : nullptr;
+      tile::store_pairs<64>(row, problem_.head_dim - column, [&](int j) {
+        const uint4 sums = part(j / 2);
+        const float low = __uint_as_float(j % 2 == 0 ? sums.x : sums.z) * problem_.scale;
+        const float high = __uint_as_float(j % 2 == 0 ? sums.y : sums.w) * problem_.scale;
+        return ptx::transpose_matrix(ptx::pack<Element>(low, high));
+      });
+    });
   }
 
  private:
@@ -108,7 +123,7 @@ class QueryTilePass {
       if (arguments_.gradients.lse != nullptr) delta -= __ldg(arguments_.gradients.lse + index);
       recipe = tile::weight_recipe<Element>(arguments_.outputs.statistics[index]);
     }
-    float* target = terms() + term_position(query);
+    float* target = terms() + 4 + term_position(query);
     target[0] = recipe.offset;
     // A row that sees nothing adds nothing, whatever gradient its LSE of -inf was given.
     target[blocks_.queries] = recipe.offset == tile::kInfinity ? 0.f : delta;
@@ -120,23 +135,11 @@ class QueryTilePass {
     return blocks_.terms + int64_t{block_} * floats_in_row_terms(blocks_.queries);
   }
 
-  // The lane's quarter of dO . O
-  SDPA_DEVICE float partial_delta(int query) const {
-    const auto chunks_of = [&](const RowTensor& tensor) {
-      return reinterpret_cast<const uint4*>(tensor.row<Element>(batch_, head_, first_row_ + query));
-    };
-    const uint4* out = chunks_of(arguments_.outputs.out);
-    const uint4* grad = chunks_of(arguments_.gradients.out);
-    const int chunks = query < rows_ ? problem_.value_dim / 8 : 0;
-    float sum = 0.f;
-#pragma unroll 1
-    for (int i = tile::lane() % 4; i < chunks; i += 8) {
-      const bool second = i + 4 < chunks;
-      const uint4 outs[] = {__ldg(out + i), second ? __ldg(out + i + 4) : uint4{}};
-      const uint4 grads[] = {__ldg(grad + i), second ? __ldg(grad + i + 4) : uint4{}};
-      sum += dot(outs[0], grads[0]) + dot(outs[1], grads[1]);
-    }
-    return sum;
+  SDPA_DEVICE float4* sums() const {
+    return blocks_.sums + sum_index(block_, blocks_.sum_chunks, 0, blocks_.queries, 0);
+  }
+  SDPA_DEVICE Element* row_of(const RowTensor& tensor, int query) const {
+    return tensor.row<Element>(batch_, head_, first_row_ + query);
   }
 
   SDPA_DEVICE static float dot(uint4 a, uint4 b) {

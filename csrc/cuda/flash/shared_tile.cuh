@@ -4,6 +4,7 @@
 // lies at chunk c ^ (r % 8), which is TMA's and wgmma's 128-byte swizzle.
 #pragma once
 
+#include "cuda/flash/tensor_map.h"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/fragment.cuh"
@@ -65,21 +66,35 @@ struct alignas(1024) SharedTile {
     return {address() + first_panel * kPanelBytes};
   }
 
-  // `map` comes from make_tensor_map, which explains the coordinates. Brings kBytes to `barrier`.
-  SDPA_DEVICE void load(const CUtensorMap& map, const RowRange& rows, ptx::Barrier& barrier,
-                        int first_column = 0) {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(address() + panel * kPanelBytes, map,
-                    corner(rows, first_column + panel * kPanelColumns), barrier);
-    }
+  // These move all of a head dim. A load brings bytes_of(map) to `barrier`.
+  SDPA_DEVICE static int bytes_of(const TensorMap& map) { return kRows * map.row_bytes; }
+  SDPA_DEVICE void load(const TensorMap& map, const RowRange& rows, ptx::Barrier& barrier) {
+    for_each_box(map, rows, 0, [&](int panel, const CUtensorMap& box, const ptx::Coordinates& at) {
+      ptx::load_box(address() + panel * kPanelBytes, box, at, barrier);
+    });
+  }
+  SDPA_DEVICE static void prefetch(const TensorMap& map, const RowRange& rows) {
+    for_each_box(map, rows, 0, [](int, const CUtensorMap& box, const ptx::Coordinates& at) {
+      ptx::prefetch_box_to_l2(box, at);
+    });
   }
 
-  SDPA_DEVICE static void prefetch(const CUtensorMap& map, const RowRange& rows) {
+  // To the panels of a head dim from `first_panel` on.
+  SDPA_DEVICE void store(const TensorMap& map, const RowRange& rows, int first_panel) const {
+    for_each_box(map, rows, first_panel, [&](int panel, const CUtensorMap& box, const ptx::Coordinates& at) {
+      ptx::store_box(address() + panel * kPanelBytes, box, at);
+    });
+  }
+
+  // These two move a part of a mask. A load brings kBytes to `barrier`.
+  SDPA_DEVICE void load_keys(const TensorMap& map, const RowRange& rows, int first_key, ptx::Barrier& barrier) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::prefetch_box_to_l2(map, corner(rows, panel * kPanelColumns));
+      ptx::load_box(address() + panel * kPanelBytes, map.whole, corner(map, rows, first_key + panel * kPanelColumns), barrier);
     }
+  }
+  SDPA_DEVICE void store_keys(const TensorMap& map, const RowRange& rows, int first_key, int panel) const {
+    ptx::store_box(address() + panel * kPanelBytes, map.whole, corner(map, rows, first_key + panel * kPanelColumns));
   }
 
   // The 16 rows from `first_row` on, as a warp's share of an A operand.
@@ -100,12 +115,32 @@ struct alignas(1024) SharedTile {
     return address() + row * kPanelRowBytes + ptx::opaque(offset(lane / 16 * 8 + lane % 8, column + (lane & 8)));
   }
 
- private:
-  SDPA_DEVICE static ptx::Coordinates corner(const RowRange& rows, int column) {
-    const int count = clamp(rows.count, 0, kRows);
-    return {{column, kRows - count, rows.first + count, rows.head, rows.batch}};
+  private:
+  template <class Visitor>
+  SDPA_DEVICE static void for_each_box(const TensorMap& map, const RowRange& rows, int first_panel, Visitor visit) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int index = first_panel + panel;
+      if (index * kPanelRowBytes >= map.row_bytes) break;
+      visit(panel, index < map.whole_panels ? map.whole : map.narrow, corner(map, rows, index * kPanelColumns));
+    }
+  }
+
+
+  SDPA_DEVICE static ptx::Coordinates corner(const TensorMap& map, const RowRange& rows, int column) {
+    const int absent = kRows - clamp(rows.count, 0, kRows);
+    const int64_t window = rows.batch * map.batch_stride + rows.head * map.head_stride + (rows.first - absent) * map.row_stride;
+    return {{column, absent, static_cast<int>(window & ((1 << TensorMap::kLowBits) - 1)),
+             TensorMap::kHighOrigin + static_cast<int>(window >> TensorMap::kLowBits)}};
   }
 };
+
+// Loads leave alone the columns past a head dim, which the products read. The whole block calls this.
+template <class Config>
+SDPA_DEVICE void clear_tiles_if_padded(const Problem& problem, void* tiles, int bytes) {
+  if (problem.head_dim == Config::kHeadDim && problem.value_dim == Config::kValueDim) return;
+  for (int i = threadIdx.x; i < bytes / 16; i += Config::Warps::kThreads) static_cast<uint4*>(tiles)[i] = {};
+}
 
 // Starts sum (+)= a * b, over kDepth, as one commit. The result is there after finish_product.
 template <class Element, int kDepth, int kColumns, class A, class B>

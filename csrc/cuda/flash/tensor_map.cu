@@ -24,37 +24,47 @@ void make_context_current() {
   cuda::check(cudaSetDevice(device), "making the device's context current");
 }
 
-}  // namespace
-
-CUtensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int batch, int heads, int columns,
-                            int tile_rows) {
+CUtensorMap encode(const RowTensor& tensor, cuuint32_t bytes, int columns, int tile_rows, int box_columns) {
   static const auto encoder = find_encoder();
-  const cuuint64_t bytes = size_of(dtype);
-  const cuuint64_t row_bytes = tensor.row_stride * bytes;
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(tile_rows), 2 * cuuint64_t{kMaxLength},
-                              cuuint64_t(heads), cuuint64_t(batch)};
-  const cuuint64_t strides[] = {row_bytes, row_bytes, tensor.head_stride * bytes,
-                                tensor.batch_stride * bytes};
-  const cuuint32_t box[] = {cuuint32_t(128 / bytes), cuuint32_t(tile_rows), 1, 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(tensor.data) - tile_rows * row_bytes;
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(tile_rows),
+                              1u << TensorMap::kLowBits, 2u * TensorMap::kHighOrigin};
+  const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride * bytes), TensorMap::kUnitBytes,
+                                cuuint64_t{TensorMap::kUnitBytes} << TensorMap::kLowBits};
+  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(tile_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const auto type = bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
 
   CUtensorMap map;
-  const auto encode = [&] {
-    return encoder(&map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                   5, reinterpret_cast<void*>(origin), sizes, strides, box, steps,
+  const auto attempt = [&] {
+    return encoder(&map, type, 4, tensor.data, sizes, strides, box, steps,
                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
-  CUresult result = encode();
+  CUresult result = attempt();
   if (result != CUDA_SUCCESS) {
     make_context_current();
-    result = encode();
+    result = attempt();
   }
   if (result != CUDA_SUCCESS) {
-    throw std::runtime_error("sdpa_ext: the driver refused a tensor map, with error " +
-                             std::to_string(result));
+    throw std::runtime_error("sdpa_ext: the driver refused a tensor map, with error " + std::to_string(result));
   }
+  return map;
+}
+
+}  // namespace
+
+TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows, Columns kind) {
+  const int bytes = size_of(dtype);
+  const int panel = 128 / bytes;
+  const int unit = TensorMap::kUnitBytes / bytes;
+  TensorMap map{.batch_stride = tensor.batch_stride / unit, .head_stride = tensor.head_stride / unit, .row_stride = tensor.row_stride / unit};
+  if (kind == Columns::HeadDim) {
+    map.whole_panels = columns / panel;
+    map.row_bytes = columns * bytes;
+    if (std::getenv("WIDE_BOX")) { map.whole_panels = ceil_div(columns, panel); map.row_bytes = 128 * map.whole_panels; }
+    if (columns % panel != 0) map.narrow = encode(tensor, bytes, columns, tile_rows, columns % panel);
+  }
+  if (kind == Columns::Keys || map.whole_panels > 0) map.whole = encode(tensor, bytes, columns, tile_rows, panel);
   return map;
 }
 

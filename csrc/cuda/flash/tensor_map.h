@@ -7,14 +7,34 @@
 
 namespace sdpa_ext::flash {
 
-// A map through which SharedTile loads `tile_rows` rows, one swizzled panel at a time.
+// A map through which SharedTile moves a tile's rows, one swizzled panel at a time.
 //
 // TMA fills with zeros only what lies outside a map, but a tile must also stop at the end of its
-// own sequence, which only the device knows: what follows in a KV cache may be NaN. So rows get
-// two dims of the same stride. The inner one is as long as a tile, and a load that enters it
-// `count` from its end takes `count` rows and then zeros. The outer one moves that window to the
-// rows wanted.
-CUtensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int batch, int heads, int columns,
-                            int tile_rows);
+// own sequence, which only the device knows: what follows in a KV cache may be NaN. So the map has
+// just one tile's rows, and a load that enters them `count` from their end takes `count` rows and
+// then zeros. Two outer dims slide this window to any offset, as its low and high bits.
+//
+// The window may start before the tensor, and the high dim then wraps round the address space.
+// The map's own base cannot be moved back instead: a box that is wholly outside still reads it.
+struct TensorMap {
+  static constexpr int kUnitBytes = 16;
+  static constexpr int kLowBits = 30;
+  static constexpr int kHighOrigin = 1 << 30;  // 2^64 bytes
+
+  // TMA takes several times as long over a row that ends inside its box. So a last, narrower panel
+  // has a box of its own width, and the rest of that panel is never written.
+  CUtensorMap whole, narrow;
+  int whole_panels;
+  int row_bytes;
+  int64_t batch_stride;  // In units.
+  int64_t head_stride;
+  int64_t row_stride;
+
+  SDPA_HOST_DEVICE const CUtensorMap& first() const { return whole_panels > 0 ? whole : narrow; }
+};
+
+enum class Columns { HeadDim, Keys };  // Tiles take all of a head dim, but only a part of the keys.
+
+TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows, Columns = Columns::HeadDim);
 
 }  // namespace sdpa_ext::flash

@@ -7,6 +7,7 @@
 // and a last pass turns them into rows.
 #pragma once
 
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/store.cuh"
 
@@ -20,50 +21,24 @@ SDPA_HOST_DEVICE int64_t sum_index(int block, int chunks, int chunk, int tile_qu
 
 template <int kQueries>
 SDPA_DEVICE void add_from_registers(float4* sums, const tile::Fragment<kQueries>& fragment) {
+float4* own = ptx::kept(sums + tile::lane());
 #pragma unroll
   for (int group = 0; group < kQueries / 8; ++group) {
-    ptx::add_vector(sums + 32 * group + tile::lane(), fragment.values + 4 * group);
+    ptx::add_vector(own + 32 * group, fragment.values + 4 * group);
   }
 }
 
-// Adds the first `columns` of one of the lane's two rows, times `gain`, to a row of floats.
+// Adds the first `columns` of one of the lane's two rows, times `gain`, to a row of floats, if any.
 template <int kColumns>
 SDPA_DEVICE void add_row(float* row, int columns, const tile::Fragment<kColumns>& fragment,
                          int half, float gain) {
 #pragma unroll
   for (int j = 0; j < kColumns / 8; ++j) {
-    if (8 * j >= columns) break;
+    if (row == nullptr || 8 * j >= columns) break;
     atomicAdd(reinterpret_cast<float2*>(row + 8 * j + tile::first_column_of_lane()),
               float2{fragment(half, 2 * j) * gain, fragment(half, 2 * j + 1) * gain});
   }
 }
-
-// A warp's own buffer, through which TMA adds a fragment to the sums.
-template <int kQueries>
-struct SumStaging {
-  float4 groups[kQueries / 8][32];
-
-  SDPA_DEVICE void add(float4* sums, const tile::Fragment<kQueries>& fragment) {
-#pragma unroll
-    for (int group = 0; group < kQueries / 8; ++group) {
-      const float* values = fragment.values + 4 * group;
-      groups[group][tile::lane()] = {values[0], values[1], values[2], values[3]};
-    }
-    ptx::fence_for_async_readers();
-    __syncwarp();
-    if (ptx::elect_one()) ptx::add_bytes(sums, groups, sizeof(groups));
-  }
-
-  // These cover all of the warp's buffers.
-  SDPA_DEVICE static void wait_until_free() {
-    if (ptx::elect_one()) ptx::wait_for_sources_read();
-    __syncwarp();
-  }
-  SDPA_DEVICE static void wait_until_added() {
-    if (ptx::elect_one()) ptx::wait_for_bytes_added();
-    __syncwarp();
-  }
-};
 
 // Stores a fragment, times `gain`, as 16 columns of 16-bit rows that start at `corner`. Only the
 // first `rows` and `columns` exist.

@@ -1,4 +1,4 @@
-// The three compiled variants of each kernel, and what they do to a tile's scores.
+// The compiled variants of each kernel, and what they do to a tile's scores.
 #pragma once
 
 #include <type_traits>
@@ -10,24 +10,26 @@
 namespace sdpa_ext::flash {
 
 // Windows, key lengths, ragged batches and sinks cost a main loop nothing, so all variants serve
-// them.
-struct Plain {
-  static constexpr bool kMaskAndDropout = false;
-  static constexpr bool kEverything = false;
+// them. The others each add to the one before.
+template <VariantName kName>
+struct VariantTraits {
+  // A pipelined mask in the query's dtype.
+  static constexpr bool kMask = kName >= VariantName::Bias;
+  // A branch round dropout would cost registers even when it is not taken.
+  static constexpr bool kDropout = kName >= VariantName::Dropout;
+  // Softcap, ALiBi and a scale that is not positive. The pipelined mask is float32, and any other
+  // is read from global memory.
+  static constexpr bool kEverything = kName == VariantName::General;
+
+  SDPA_DEVICE static bool drops(const Problem& problem) {
+    return kEverything ? problem.has_dropout() : kDropout;
+  }
 };
 
-// Adds a pipelined mask in the query's dtype, and dropout.
-struct Bias {
-  static constexpr bool kMaskAndDropout = true;
-  static constexpr bool kEverything = false;
-};
-
-// Pipelines a float32 mask, reads any other from global memory, and adds softcap, ALiBi and a
-// scale that is not positive.
-struct General {
-  static constexpr bool kMaskAndDropout = true;
-  static constexpr bool kEverything = true;
-};
+struct Plain : VariantTraits<VariantName::Plain> {};
+struct Bias : VariantTraits<VariantName::Bias> {};
+struct Dropout : VariantTraits<VariantName::Dropout> {};
+struct General : VariantTraits<VariantName::General> {};
 
 // kCount buffers that take no room when the count is 0.
 template <class T, int kCount>

@@ -10,7 +10,7 @@ namespace sdpa_ext::ptx {
 
 // The same address, which the compiler must then keep whole, not rebuild from parts at each use.
 template <class T>
-SDPA_DEVICE const T* kept(const T* address) {
+SDPA_DEVICE T* kept(T* address) {
   asm("" : "+l"(address));
   return address;
 }

@@ -57,8 +57,8 @@ class Barrier {
   uint64_t state_;
 };
 
-// Orders this thread's writes to shared memory before later reads by TMA or wgmma.
-SDPA_DEVICE void fence_for_async_readers() {
+// Orders this thread's accesses to shared memory before later ones by TMA or wgmma.
+SDPA_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -29,18 +29,14 @@ SDPA_DEVICE float reciprocal(float x) {
   return y;
 }
 
-// Clamped to [0, 1].
+// Clamped to [0, 1]; NaN gives 0.
 SDPA_DEVICE float fma_saturated(float a, float b, float c) {
   float y;
   asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(y) : "f"(a), "f"(b), "f"(c));
   return y;
 }
 
-SDPA_DEVICE float max_or_nan(float a, float b) {
-  float y;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
-  return y;
-}
+
 
 // Rounds to nearest. `low` lands in the low half, which is the first in memory.
 template <class Element>

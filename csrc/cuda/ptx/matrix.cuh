@@ -30,6 +30,15 @@ SDPA_DEVICE void load_matrices(uint32_t* matrices, uint32_t address) {
   }
 }
 
+// Needs sm_90.
+SDPA_DEVICE void store_matrices(uint32_t address, const uint32_t* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]),
+                 "r"(matrices[3])
+               : "memory");
+}
+
 // Stores the transposes of `matrices[0..3]`. Needs sm_90.
 SDPA_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t* matrices) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"

@@ -8,9 +8,9 @@
 
 namespace sdpa_ext::ptx {
 
-// A box's corner in a five-dimensional tensor map, innermost dim first.
+// A box's corner in a four-dimensional tensor map, innermost dim first.
 struct Coordinates {
-  int at[5];
+  int at[4];
 };
 
 SDPA_DEVICE void prefetch_map(const CUtensorMap& map) {
@@ -20,22 +20,25 @@ SDPA_DEVICE void prefetch_map(const CUtensorMap& map) {
 SDPA_DEVICE void load_box(uint32_t destination, const CUtensorMap& map, const Coordinates& corner,
                           Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
       "l"(&map), "r"(barrier.address()), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]),
-      "r"(corner.at[3]), "r"(corner.at[4])
+      "r"(corner.at[3])
+      : "memory");
+}
+
+SDPA_DEVICE void store_box(uint32_t source, const CUtensorMap& map, const Coordinates& corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+      " cp.async.bulk.commit_group;" ::"r"(source),
+      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3])
       : "memory");
 }
 
 SDPA_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, const Coordinates& corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
-               "r"(corner.at[4])
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3])
                : "memory");
-}
-
-SDPA_DEVICE void prefetch_bytes_to_l2(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
 SDPA_DEVICE void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
@@ -55,13 +58,13 @@ SDPA_DEVICE void add_bytes(void* destination, const void* source, int bytes) {
       : "memory");
 }
 
-// Returns once this thread's add_bytes calls have read their sources.
+// Returns once this thread's stores and additions have read their sources.
 SDPA_DEVICE void wait_for_sources_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Returns once their sums are written too.
-SDPA_DEVICE void wait_for_bytes_added() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+// Returns once they have ended.
+SDPA_DEVICE void wait_for_destinations_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 SDPA_DEVICE void add_vector(float4* destination, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(values[0]),

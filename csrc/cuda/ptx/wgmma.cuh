@@ -36,6 +36,12 @@ SDPA_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+// The same value, from which nothing is derived before this point.
+SDPA_DEVICE uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Keeps the compiler from moving any use of these registers across this point.
 template <int kCount>
 SDPA_DEVICE void pin(float (&registers)[kCount]) {

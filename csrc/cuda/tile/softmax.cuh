@@ -12,20 +12,17 @@ namespace sdpa_ext::tile {
 template <class Element>
 constexpr float kLargestOffset = sizeof(Element) == 4 ? 16.f : 256.f;
 
-// exp2(x * factor - offset) without the special function unit, for results up to 2^127, with a
-// relative error of 1e-4. NaN gives 0.
+// exp2(x * factor - offset) without the special function unit, with a relative error of 1e-4.
+// What is too large, and NaN, give 2^127 or more.
 SDPA_DEVICE float exp2_by_polynomial(float x, float factor, float offset) {
-  // The exponent, biased as a float's is and divided by 256, so that saturation clamps it.
-  const float exponent = ptx::fma_saturated(x, factor / 256.f, (127.f - offset) / 256.f);
-  // Leaves the unbiased whole part in the low nine bits.
-  constexpr float kRounder = (12582912.f - 127.f) / 256.f;
-  const float whole = __fadd_rn(exponent, kRounder);
-  const float f = exponent - __fsub_rn(whole, kRounder);
-  // A minimax cubic for 2^(256 f) on |256 f| <= 1/2, exact at 0.
-  constexpr float kLinear = 0.69328293f * 0x1p8f;
-  constexpr float kSquare = 0.24221096f * 0x1p16f;
-  constexpr float kCube = 0.05500893f * 0x1p24f;
-  const float power = fmaf(fmaf(fmaf(kCube, f, kSquare), f, kLinear), f, 1.f);
+  // The exponent's distance below 128, in units of 255, so that saturation clamps it.
+  const float depth = ptx::fma_saturated(x, factor * (-1.f / 255.f), (128.f + offset) * (1.f / 255.f));
+  // Leaves the exponent's whole part in the low nine bits.
+  constexpr float kRounder = 0x1.8p23f + 128.f;
+  const float whole = fmaf(depth, -255.f, kRounder);
+  const float f = fmaf(depth, -255.f, __fsub_rn(kRounder, whole));
+  // A minimax cubic for 2^f on |f| <= 1/2, exact at 0.
+  const float power = fmaf(fmaf(fmaf(0.05500895f, f, 0.24221101f), f, 0.69328293f), f, 1.f);
   return __int_as_float(__float_as_int(power) + (__float_as_int(whole) << 23));
 }
 
@@ -38,8 +35,7 @@ struct RowResult {
 
 // The running state of a lane's two rows. A row's shift trails its maximum: it moves only when a
 // weight would pass 2^kHeadroom, so most tiles need no row maximum, no shuffle and no rescaling.
-// Where the special function unit is the limit, every kPolynomialEvery-th exponential avoids it.
-template <class Element, int kPolynomialEvery = 0>
+template <class Element>
 class OnlineSoftmax {
  public:
   static constexpr float kHeadroom = 8.f;
@@ -58,12 +54,38 @@ class OnlineSoftmax {
     float offset[2] = {shift_[0] * kLog2E, shift_[1] * kLog2E};
     const bool moved = kFirstTile || !__all_sync(kWholeWarp, fits(scores, factor, offset));
     if (moved) move_shift(scores, factor, offset, correction);
-    scores.for_each([&](float& x, int half, int slot) {
-      x = by_polynomial(slot) ? exp2_by_polynomial(x, factor, offset[half])
-                              : ptx::exp2(x * factor - offset[half]);
-    });
+    scores.for_each([&](float& x, int half, int) { x = ptx::exp2(x * factor - offset[half]); });
     scores.for_each([&](float& x, int half, int) { sum_[half] += x; });
     return moved;
+  }
+
+  // Tries the present shifts without looking at the scores, which it leaves as they are, and
+  // passes the weights to use(). If their sum shows one to be too large, it returns false for the
+  // whole warp, and the tile must be given to `advance_moving`. Where the special function unit is
+  // the limit, every kPolynomialEvery-th exponential can avoid it.
+  template <int kPolynomialEvery, int kColumns, class Use>
+  SDPA_DEVICE bool try_advance(const Fragment<kColumns>& scores, Use use) {
+    constexpr float kLargestSum = std::is_same_v<Element, __half> ? 0x1p14f : 0x1p24f;
+    const float factor = scale_ * kLog2E;
+    const float offset[2] = {shift_[0] * kLog2E, shift_[1] * kLog2E};
+    float sum[2] = {-0.f, -0.f};
+    Fragment<kColumns> weights = scores;
+    weights.for_each([&](float& x, int half, int slot) {
+      const bool by_polynomial = kPolynomialEvery > 0 && (slot + 1) % greater(kPolynomialEvery, 1) == 0;
+      x = by_polynomial ? exp2_by_polynomial(x, factor, offset[half]) : ptx::exp2(x * factor - offset[half]);
+      sum[half] += x;
+    });
+    use(weights);
+    const bool small_offsets = fmaxf(fabsf(offset[0]), fabsf(offset[1])) < kLargestOffset<Element>;
+    if (!__all_sync(kWholeWarp, small_offsets && sum[0] + sum[1] <= kLargestSum)) return false;
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
+    return true;
+  }
+
+  template <int kColumns>
+  SDPA_DEVICE void advance_moving(Fragment<kColumns>& scores, float (&correction)[2]) {
+    advance<true>(scores, correction);
   }
 
   // `sink` is one more score, with no value; -inf for none.
@@ -82,9 +104,7 @@ class OnlineSoftmax {
   }
 
  private:
-  SDPA_DEVICE static constexpr bool by_polynomial(int slot) {
-    return kPolynomialEvery > 0 && (slot + 1) % greater(kPolynomialEvery, 1) == 0;
-  }
+  
 
   // Whether the present shifts serve the lane's scores. Read as integers, floats order rightly
   // against zero and above, and Hopper takes the maximum of three integers in one instruction.
@@ -109,12 +129,11 @@ class OnlineSoftmax {
   SDPA_DEVICE void move_shift(Fragment<kColumns>& scores, float& factor, float (&offset)[2],
                               float (&correction)[2]) {
     float largest[2] = {-kInfinity, -kInfinity};
-    scores.for_each([&](float& x, int half, int) { largest[half] = ptx::max_or_nan(largest[half], x); });
+    scores.for_each([&](float& x, int half, int) { largest[half] = fmaxf(largest[half], x); });
     float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // The polynomial would lose a NaN.
-      if (kPolynomialEvery > 0 && isnan(largest[half])) sum_[half] = largest[half];
+      
       largest[half] = fmaxf(shift_[half], __fmul_rn(quad_max(largest[half]), scale_));
       shift[half] = largest[half] == -kInfinity ? 0.f : largest[half];
       correction[half] = ptx::exp2((shift_[half] - shift[half]) * kLog2E);
