@@ -59,7 +59,9 @@ def _work(trials: list[Trial], results: Connection) -> None:
         inputs = make_inputs(case, torch.device("cuda"))
         reference = Reference(case, inputs)
         forward = contenders.forward(OURS, case, inputs)
-        without_dropout = contenders.forward(OURS, replace(case, dropout=case.dropout * 1e-30), inputs)
+        without_dropout = contenders.forward(
+            OURS, replace(case, dropout=case.dropout * 1e-30), inputs
+        )
         for trial in same_case:
             variable = f"SDPA_EXT_{trial.direction.upper()}_ROW"
             os.environ[variable] = str(trial.index)

@@ -33,11 +33,12 @@ SAMPLES = [
     (6144, 6144, set[str]()),
     (6144, 6144, {"causal"}),
     (700, 700, {"short"}),
+    (250, 250, {"short", "fits_128"}),
     (1024, 1024, {"short"}),
     (1024, 1024, {"short", "causal"}),
     (3072, 60, {"few_keys"}),
     (900, 900, {"short", "small"}),
-    (56, 56, {"short", "few_keys", "tiny"}),
+    (56, 56, {"short", "fits_128", "few_keys", "tiny"}),
 ]
 
 

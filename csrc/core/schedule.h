@@ -4,6 +4,10 @@
 // one after another, so that they run at once and the L2 cache need hold that data only briefly.
 // Uneven tiles would then end unevenly, so the last planes form a group whose longest tiles all go
 // first, and whose short ones fill the gaps.
+//
+// That group's tiles start at scattered times, and so need its data to fit the cache. Where it
+// cannot, all planes go in groups of two rounds of tickets. Under a causal edge the first round
+// then starts together and the second ends together, ready for the next group.
 #pragma once
 
 #include <cstdint>
@@ -23,21 +27,23 @@ struct WorkPosition {
 
 struct Schedule {
   int planes;
-  int tiles;        // In each plane.
-  int group_start;  // The group's first plane.
+  int tiles;             // In each plane.
+  int last_group_start;  // Its first plane.
   bool last_tile_first;
   bool heads_outermost;  // Keeps a bias that the batch shares in the cache.
   Divisor inner_planes;  // The batch if heads are outermost, and the heads otherwise.
-  Divisor plane_tickets;
-  Divisor group_planes;
+  Divisor group_planes;  // In each group but the last.
+  Divisor group_tickets;
+  Divisor last_group_planes;
 
   SDPA_HOST_DEVICE int size() const { return planes * tiles; }
 
   SDPA_HOST_DEVICE WorkPosition position(uint32_t ticket) const {
-    const int in_group = ticket - group_start * tiles;
-    const int plane = in_group < 0 ? ticket / plane_tickets : group_start + in_group % group_planes;
-    const int rank = in_group < 0 ? ticket % plane_tickets : in_group / group_planes;
-    return in_plane(plane, last_tile_first ? tiles - 1 - rank : rank);
+    const int first_plane = lesser(ticket / group_tickets * group_planes.value(), last_group_start);
+    const Divisor group = group_of(first_plane);
+    const uint32_t within_group = ticket - first_plane * tiles;
+    const int rank = within_group / group;
+    return in_plane(first_plane + within_group % group, last_tile_first ? tiles - 1 - rank : rank);
   }
 
   SDPA_HOST_DEVICE WorkPosition in_plane(int plane, int tile) const {
@@ -46,17 +52,21 @@ struct Schedule {
     return {heads_outermost ? inner : outer, heads_outermost ? outer : inner, tile, plane};
   }
 
+  SDPA_HOST_DEVICE Divisor group_of(int plane) const {
+    return plane < last_group_start ? group_planes : last_group_planes;
+  }
+
   // Under a causal edge, a plane's tiles have only the far end of their data in common. Those that
-  // start together read the same data at once by starting there. The group's short tiles end
+  // start together read the same data at once by starting there. A group's short tiles end
   // together instead, and should end there.
   SDPA_HOST_DEVICE bool starts_with_its_plane(int plane, int rank) const {
-    return plane < group_start || 2 * rank < tiles || group_planes.value() == 1;
+    return 2 * rank < tiles || group_of(plane).value() == 1;
   }
 
   // How many planes the first `tickets` reach into.
   int planes_begun(int tickets) const {
-    const int begun = ceil_div(tickets, tiles);
-    return begun > group_start ? planes : begun;
+    const int begun = round_up(ceil_div(tickets, tiles), group_planes.value());
+    return begun > last_group_start ? planes : begun;
   }
 };
 
@@ -67,21 +77,27 @@ struct Workload {
   bool uneven;  // Tiles differ in length.
   bool last_tile_first;
   bool heads_outermost;
+  bool all_in_groups;
 };
 
 // batch * heads * tiles must fit an int.
 inline Schedule plan_schedule(const Workload& work, int blocks) {
   const int planes = work.batch * work.heads;
   // Two rounds of average tiles last as long as the longest.
-  const int group_planes = work.uneven ? lesser(ceil_div(2 * blocks, work.tiles), planes) : 1;
+  const int two_rounds =
+      work.all_in_groups ? 2 * blocks / work.tiles : ceil_div(2 * blocks, work.tiles);
+  const int least_in_last = work.uneven ? clamp(two_rounds, 1, planes) : 1;
+  const int group_planes = work.all_in_groups ? least_in_last : 1;
+  const int last_group_start = (planes - least_in_last) / group_planes * group_planes;
   return {.planes = planes,
           .tiles = work.tiles,
-          .group_start = planes - group_planes,
+          .last_group_start = last_group_start,
           .last_tile_first = work.last_tile_first,
           .heads_outermost = work.heads_outermost,
           .inner_planes = Divisor(work.heads_outermost ? work.batch : work.heads),
-          .plane_tickets = Divisor(work.tiles),
-          .group_planes = Divisor(group_planes)};
+          .group_planes = Divisor(group_planes),
+          .group_tickets = Divisor(group_planes * work.tiles),
+          .last_group_planes = Divisor(planes - last_group_start)};
 }
 
 // Into how many shares to cut each of `tiles` tiles, the longest of which has `steps` steps, so

@@ -16,9 +16,10 @@ enum class VariantName : uint8_t { Plain, Bias, Dropout, General };
 enum ShapeTrait : uint8_t {
   kShort = 1,    // A few tiles of queries, so that what the last one wastes counts.
   kCausal = 2,   // A window's edge or a mask crosses the tiles.
-  kFewKeys = 4,  // The keys fit one tile of this row.
-  kSmall = 8,  // There are too few tiles of the usual size to fill the chip.
- kTiny = 16,     // Queries and keys both fit one warpgroup's 64 rows.
+  kFits128 = 4,  // Tiles of 192 queries would hold a fifth more rows than tiles of 128.
+  kFewKeys = 8,  // The keys fit one tile of this row.
+  kSmall = 16,   // There are too few tiles of the usual size to fill the chip.
+  kTiny = 32,    // Queries and keys both fit one warpgroup's 64 rows.
 };
 
 struct TuningKey {
@@ -31,16 +32,22 @@ struct TuningKey {
 
 inline uint8_t traits_of(const Problem& problem, int tile_keys, bool small) {
   const bool tiny = problem.query_length <= 64 && problem.key_length <= 64;
-  return (problem.query_length <= 2048 ? kShort : 0) | (problem.window.bounded() ? kCausal : 0) |
-         (problem.key_length <= tile_keys ? kFewKeys : 0) | (small ? kSmall : 0) | (tiny ? kTiny : 0);
+  const bool fits_128 =
+      round_up(problem.query_length, 128) / 32 * 6 <= round_up(problem.query_length, 192) / 32 * 5;
+  return (fits_128 ? kFits128 : 0) | (problem.query_length <= 2048 ? kShort : 0) |
+         (problem.window.bounded() ? kCausal : 0) |
+         (problem.key_length <= tile_keys ? kFewKeys : 0) | (small ? kSmall : 0) |
+         (tiny ? kTiny : 0);
 }
 
-// The narrowest row that serves the problem, and of those the most specific; null if there is
-// none. A row has a `key`, and the number of `keys` in its tile.
+// The narrowest row that serves the problem, and of those the most specific; null if there is none.
+// A row for small or tiny problems goes first even if it is wider. A row has a `key`, and the
+// number of `keys` in its tile.
 template <class Rows>
 auto find_row(const Rows& rows, const Problem& problem, VariantName variant, bool small = false) {
   const auto rank = [](const TuningKey& key) {
-    return std::make_tuple(key.head_dim + key.value_dim, -int{key.traits});
+    return std::make_tuple(-(key.traits & (kSmall | kTiny)), key.head_dim + key.value_dim,
+                           -int{key.traits});
   };
   decltype(&*rows.begin()) best = nullptr;
   for (const auto& row : rows) {

@@ -78,8 +78,6 @@ struct Splits {
   Divisor count;
   Divisor heads_in_each;
   RowTensor key_sums, value_sums;
-
-  
 };
 
 // How the kernel's spare warps (chores.cuh) share the query tiles with the passes before and after
@@ -107,6 +105,7 @@ struct BackwardArguments {
   Chores chores;
   MaskGradient mask_gradient;
   Splits splits;
+  int skew;
   WorkQueue queue;
 };
 

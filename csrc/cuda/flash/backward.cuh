@@ -32,14 +32,17 @@ class BackwardConsumer {
  public:
   SDPA_DEVICE BackwardConsumer(const BackwardArguments& arguments, BackwardShared<Config>& shared,
                                int warp)
-      : arguments_(arguments), problem_(arguments.problem), shared_(shared), warp_(warp), writer_(arguments, shared, warp) {}
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        shared_(shared),
+        warp_(warp),
+        writer_(arguments, shared, warp) {}
 
   SDPA_DEVICE void run() {
     for (;; ++works_) {
       shared_.key_ring.wait_until_full(works_);
       if (work().batch < 0) break;
       if (work().has_steps) {
-        if constexpr (Config::kKeyInRegisters) key_ = shared_.key[works_].to_registers(16 * warp_);
         step<true>();
         while (!flags_.last()) step<false>();
       } else {
@@ -55,6 +58,7 @@ class BackwardConsumer {
   SDPA_DEVICE void step() {
     shared_.query_ring.wait_until_full(steps_);
     flags_ = shared_.step[steps_].flags;
+
     const bool any_shift = shared_.terms[steps_].any_shift[0];
     const Terms offset(shared_.terms[steps_].offset);
 
@@ -66,7 +70,6 @@ class BackwardConsumer {
     const Terms delta(shared_.terms[steps_].delta);
     hide_weights(weights);
 
-    
     if constexpr (kGradScores) {
       finish_grad_weights(grad_scores);
       differentiate_softmax(grad_scores, weights, delta, cap_derivative);
@@ -76,25 +79,27 @@ class BackwardConsumer {
     }
     if constexpr (kGradValue) {
       auto operand = tile::to_operand<Element>(weights);
-      start_product<Element, kQueries>(grad_value_, operand, shared_.grad_out[steps_].down(), !kFirst);
+      start_product<Element, kQueries>(grad_value_, operand, shared_.grad_out[steps_].down(),
+                                       !kFirst);
     }
     GradQuery grad_query;
     if constexpr (kGradScores) {
       auto operand = tile::to_operand<Element>(grad_scores);
+      if constexpr (!kFirst) shared_.grad_score_ring.wait_until_full(steps_ - 1);
       write_grad_scores(operand);
       if constexpr (!kFirst) start_grad_query(grad_query);
       start_product<Element, kQueries>(grad_key_, operand, shared_.query[steps_].down(), !kFirst);
-      publish_grad_scores();
     }
     if constexpr (kGradValue) {
       finish_product<kGradScores ? 1 + (kFirst ? 0 : Config::kOwnPanels) : 0>(grad_value_);
       shared_.grad_out_ring.release(steps_);
     }
     if constexpr (kGradScores) {
-      if constexpr (!kFirst) {
-        finish_grad_query<1>(grad_query);
-        writer_.write_query(grad_query, works_, steps_ - 1);
-      }
+      // Straight after the stores, this would wait for them behind the tensor cores' reads.
+      ptx::fence_for_async_units();
+      if constexpr (!kFirst) finish_grad_query<1>(grad_query);
+      shared_.grad_score_ring.mark_full(steps_);
+      if constexpr (!kFirst) writer_.write_query(grad_query, works_, steps_ - 1);
       finish_product<0>(grad_key_);
     }
     shared_.query_ring.release(steps_++);
@@ -120,6 +125,7 @@ class BackwardConsumer {
     if constexpr (kGradScores) {
       if (work().has_steps) {
         GradQuery grad_query;
+        shared_.grad_score_ring.wait_until_full(steps_ - 1);
         start_grad_query(grad_query);
         finish_grad_query<0>(grad_query);
         shared_.key_ring.release(works_);
@@ -133,12 +139,8 @@ class BackwardConsumer {
 
   SDPA_DEVICE void start_scores(Scores& scores) {
     const auto query = shared_.query[steps_].across();
-    if constexpr (Config::kKeyInRegisters) {
-      start_product<Element, Config::kHeadDim>(scores, key_, query, false);
-    } else {
-      auto key = shared_.key[works_].across(warpgroup() * kWarpgroupRows);
-      start_product<Element, Config::kHeadDim>(scores, key, query, false);
-    }
+    auto key = shared_.key[works_].across(warpgroup() * kWarpgroupRows);
+    start_product<Element, Config::kHeadDim>(scores, key, query, false);
   }
 
   template <bool kFirst>
@@ -148,7 +150,6 @@ class BackwardConsumer {
     auto value = shared_.value[0].across(warpgroup() * kWarpgroupRows);
     start_product<Element, Config::kValueDim>(grad_weights, value,
                                               shared_.grad_out[steps_].across(), false);
-    shared_.grad_score_ring.wait_until_empty(steps_);
   }
 
   SDPA_DEVICE void finish_grad_weights(Scores& grad_weights) {
@@ -158,7 +159,8 @@ class BackwardConsumer {
   }
 
   // Turns scores into the forward's weights, before dropout.
-  SDPA_DEVICE void recover_weights(Scores& scores, bool any_shift, const Terms& offset, Scores& cap_derivative) {
+  SDPA_DEVICE void recover_weights(Scores& scores, bool any_shift, const Terms& offset,
+                                   Scores& cap_derivative) {
     float scale = problem_.scale;  // What the scores still lack.
     if constexpr (Variant::kEverything) {
       tile::scale_and_cap<Element>(scores, scale, problem_.softcap);
@@ -172,7 +174,7 @@ class BackwardConsumer {
                                      shared_.step[steps_].head,
                                      flags_.reads_mask() && !arguments_.mask.pipelined);
     }
-    
+
     if constexpr (Variant::kMask) {
       if (reads_mask_tile()) {
         shared_.mask_ring.wait_until_full(masks_);
@@ -180,12 +182,11 @@ class BackwardConsumer {
         scale = 1.f;
       }
     }
-    
 
     if (any_shift) [[unlikely]] {
       const auto* stored = reinterpret_cast<const StoredTerms<kQueries>*>(arguments_.blocks.terms);
       const auto& shift = stored[shared_.step[steps_].block].shift;
-      #pragma unroll
+#pragma unroll
       for (int slot = 0; slot < Scores::kSlots; ++slot) {
         const float column_shift = shift[slot];
         scores(0, slot) = __fmul_rn(scores(0, slot), scale) - column_shift;
@@ -201,14 +202,13 @@ class BackwardConsumer {
     // Coming last, the branch also keeps ptxas from moving the wait for dP above the exponentials.
     if (flags_.on_edge(warpgroup())) tile::hide_invisible(weights, place(), work().sequence, 0.f);
     if constexpr (Variant::kMask) {
- if (reads_mask_tile()) shared_.mask_ring.release(masks_++);
-}
+      if (reads_mask_tile()) shared_.mask_ring.release(masks_++);
+    }
   }
 
   // Turns dP into dS = P * (dP - delta), and applies dropout to P.
   SDPA_DEVICE void differentiate_softmax(Scores& grad, Scores& weights, const Terms& delta,
                                          const Scores& cap_derivative) {
-    
     if (has_dropout()) {
       const float gain = dropout_gain(problem_.dropout.probability);
       tile::for_each_dropout<kQueries>(
@@ -218,7 +218,8 @@ class BackwardConsumer {
             weight = kept ? weight : 0.f;
           });
     } else {
-      grad.for_each([&](float& x, int half, int slot) { x = weights(half, slot) * (x - delta[slot]); });
+      grad.for_each(
+          [&](float& x, int half, int slot) { x = weights(half, slot) * (x - delta[slot]); });
     }
     if constexpr (Variant::kMask) {
       emit_mask_gradient<Element, Variant>(arguments_, grad, place(), work(),
@@ -230,8 +231,7 @@ class BackwardConsumer {
   }
 
   SDPA_DEVICE void write_grad_scores(const tile::Operand<kQueries>& grad_scores) {
-    
-const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * warp_);
+    const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * warp_);
 #pragma unroll
     for (int query = 0; query < kQueries; query += 16) {
       const uint32_t target = corner + query * kPanelRowBytes;
@@ -239,16 +239,10 @@ const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * war
     }
   }
 
-  // Straight after the stores, the fence would wait for them behind the tensor cores' reads.
-  SDPA_DEVICE void publish_grad_scores() {
-    ptx::fence_for_async_units();
-    shared_.grad_score_ring.mark_full(steps_);
-  }
-
   // Starts this warpgroup's part of the dQ of the step before.
   SDPA_DEVICE void start_grad_query(GradQuery& grad_query) {
-    shared_.grad_score_ring.wait_until_full(steps_ - 1);
-    const auto grad_scores = shared_.grad_scores[steps_ - 1].across(Config::first_own_query(warpgroup()));
+    const auto grad_scores =
+        shared_.grad_scores[steps_ - 1].across(Config::first_own_query(warpgroup()));
 #pragma unroll
     for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
       auto key = shared_.key[works_].down(Config::first_own_panel(warpgroup()) + panel);
@@ -256,17 +250,20 @@ const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * war
     }
     if (stores_grad_scores() && warp_ % 4 == 0 && ptx::elect_one()) {
       const BackwardStep step = shared_.step[steps_ - 1];
-      const RowRange rows{work().batch, step.head, step.first_query, problem_.query_length - step.first_query};
-      shared_.grad_scores[steps_ - 1].store_keys(arguments_.mask_gradient.map, rows, work().first_key, warpgroup());
+      const RowRange rows{work().batch, step.head, step.first_query,
+                          problem_.query_length - step.first_query};
+      shared_.grad_scores[steps_ - 1].store_keys(arguments_.mask_gradient.map, rows,
+                                                 work().first_key, warpgroup());
+      ptx::commit_stores();
     }
   }
 
   template <int kLater>
   SDPA_DEVICE void finish_grad_query(GradQuery& grad_query) {
-    if (stores_grad_scores() && ptx::elect_one()) ptx::wait_for_sources_read();
+    if (stores_grad_scores() && ptx::elect_one()) ptx::wait_for_sources_read<0>();
 #pragma unroll
-    for (int panel = 0; panel < Config::kOwnPanels; ++panel) finish_product<kLater>(grad_query[panel]);
-    shared_.grad_score_ring.release(steps_ - 1);
+    for (int panel = 0; panel < Config::kOwnPanels; ++panel)
+      finish_product<kLater>(grad_query[panel]);
   }
 
   SDPA_DEVICE const BackwardWork& work() const { return shared_.work[works_]; }
@@ -274,16 +271,18 @@ const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * war
   SDPA_DEVICE tile::Placement<true> place() const {
     return {work().first_key + 16 * static_cast<int>(warp_), shared_.step[steps_].first_query};
   }
-  SDPA_DEVICE bool reads_mask_tile() const { return flags_.reads_mask() && arguments_.mask.pipelined; }
+  SDPA_DEVICE bool reads_mask_tile() const {
+    return flags_.reads_mask() && arguments_.mask.pipelined;
+  }
   SDPA_DEVICE bool stores_grad_scores() const {
     return Variant::kMask && arguments_.mask_gradient.route == MaskGradientRoute::Rows;
   }
   SDPA_DEVICE bool has_dropout() const { return Variant::drops(problem_); }
   SDPA_DEVICE uint32_t threshold() const { return dropout_threshold(problem_.dropout.probability); }
   SDPA_DEVICE DropoutStream dropout() const {
- if constexpr (Variant::kDropout) return shared_.dropout[steps_];
- return {};
-}
+    if constexpr (Variant::kDropout) return shared_.dropout[steps_];
+    return {};
+  }
 
   const BackwardArguments& arguments_;
   const Problem& problem_;
@@ -292,12 +291,11 @@ const uint32_t corner = shared_.grad_scores[steps_].transposed_block(0, 16 * war
   GradientWriter<Config> writer_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
-  
+
   uint32_t steps_ = 0;
   uint32_t masks_ = 0;
   StepFlags flags_;
 
-  tile::Operand<Config::kHeadDim> key_;  // If kKeyInRegisters.
   tile::Fragment<Config::kHeadDim> grad_key_;
   tile::Fragment<Config::kValueDim> grad_value_;
 };
@@ -313,8 +311,9 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     ptx::prefetch_map(arguments.value.first());
     ptx::prefetch_map(arguments.grad_out.first());
     shared.initialize();
-    }
-  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes, reinterpret_cast<uint8_t*>(shared.read_ahead) - shared_bytes);
+  }
+  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes,
+                                reinterpret_cast<uint8_t*>(shared.read_ahead) - shared_bytes);
   ptx::fence_for_async_units();
   __syncthreads();
   const auto assist = [&](int index) {
@@ -328,16 +327,16 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
       ChoreWarp<Config>(arguments, shared).run(index - 2);
     }
   };
-  Config::Warps::dispatch(assist,
-                          [&](int warp) { BackwardConsumer<Config>(arguments, shared, warp).run(); });
+  Config::Warps::dispatch(
+      assist, [&](int warp) { BackwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
 template <class Config>
 void launch_pass(const BackwardArguments& arguments, int blocks, const cuda::Context& context) {
   constexpr int kBytes = sizeof(BackwardShared<Config>);
   static_assert(fits_shared_memory(kBytes, Config::kBlocks));
-  cuda::launch<flash_backward_kernel<Config>>({dim3(blocks), Config::Warps::kThreads, kBytes, cuda::Start::Early},
-                                              context, arguments);
+  cuda::launch<flash_backward_kernel<Config>>(
+      {dim3(blocks), Config::Warps::kThreads, kBytes, cuda::Start::Early}, context, arguments);
 }
 
 // The queue has a counter for each pass.
@@ -348,8 +347,10 @@ void launch_backward(const BackwardArguments& arguments, int blocks, const cuda:
   } else {
     BackwardArguments second = arguments;
     if (second.queue.taken != nullptr) ++second.queue.taken;
-    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::ValueOnly>>(arguments, blocks, context);
-    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::QueryAndKey>>(second, blocks, context);
+    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::ValueOnly>>(arguments, blocks,
+                                                                           context);
+    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::QueryAndKey>>(second, blocks,
+                                                                             context);
   }
 }
 

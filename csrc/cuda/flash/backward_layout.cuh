@@ -23,8 +23,7 @@ struct BackwardConfig : Tuning {
 
   static constexpr bool kGradValue = kPass != Pass::QueryAndKey;
   static constexpr bool kGradScores = kPass != Pass::ValueOnly;  // And from them dQ and dK.
-  // A pass for dV alone has room to spare, in registers and in shared memory.
-  static constexpr bool kKeyInRegisters = Tuning::kKeyInRegisters && kPass != Pass::QueryAndKey;
+  // A pass for dV alone has room to spare.
   static constexpr int kGradStages = kGradScores ? Tuning::kGradStages : Tuning::kStages;
 
   static constexpr bool kPrepares = Tuning::kChores && kPass != Pass::QueryAndKey;
@@ -46,13 +45,18 @@ struct BackwardConfig : Tuning {
   static constexpr bool kSharePanels = KeyTile::kPanels % kWarpgroups == 0;
   static constexpr int kOwnPanels = KeyTile::kPanels / (kSharePanels ? kWarpgroups : 1);
   static constexpr int kOwnQueries = Tuning::kQueries / (kSharePanels ? 1 : kWarpgroups);
-  SDPA_DEVICE static int first_own_panel(int warpgroup) { return kSharePanels ? warpgroup * kOwnPanels : 0; }
-  SDPA_DEVICE static int first_own_query(int warpgroup) { return kSharePanels ? 0 : warpgroup * kOwnQueries; }
+  SDPA_DEVICE static int first_own_panel(int warpgroup) {
+    return kSharePanels ? warpgroup * kOwnPanels : 0;
+  }
+  SDPA_DEVICE static int first_own_query(int warpgroup) {
+    return kSharePanels ? 0 : warpgroup * kOwnQueries;
+  }
 
   static constexpr bool kOutbox = Tuning::kOutbox || kPass == Pass::ValueOnly;
   static constexpr bool kHasCourier = kOutbox || kFinishes;
   static_assert(kWarpgroups > 1 || !(kHasCourier || kPrepares), "There are no spare warps.");
-  using Box = std::conditional_t<kGradScores, Outbox<Element, 4 * kOwnPanels, kOwnQueries>, Outbox<Element, 4, 64>>;
+  using Box = std::conditional_t<kGradScores, Outbox<Element, 4 * kOwnPanels, kOwnQueries>,
+                                 Outbox<Element, 4, 64>>;
 };
 
 // A tile of keys.
@@ -83,7 +87,6 @@ struct BackwardShared {
   static constexpr bool kHasMask = Config::Variant::kMask;
   static constexpr bool kGradScores = Config::kGradScores;
   static constexpr int kWarps = Config::Warps::kConsumerWarps;
-  
 
   Stages<typename Config::KeyTile, Config::kKeyStages> key;
   Stages<typename Config::QueryTile, Config::kStages> query;
@@ -91,14 +94,17 @@ struct BackwardShared {
   [[no_unique_address]] Stages<typename Config::ValueTile, kGradScores ? 1 : 0> value;
   [[no_unique_address]] Stages<typename Config::GradScoreTile, kGradScores ? 2 : 0> grad_scores;
   [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
-  [[no_unique_address]] Stages<typename Config::Box, Config::kOutbox ? Config::kWarpgroups : 0> outbox;
+  [[no_unique_address]] Stages<typename Config::Box, Config::kOutbox ? Config::kWarpgroups : 0>
+      outbox;
   ReadAhead<Config::kReadAhead> read_ahead[Chores::kWarps];
 
-  // Published with its key tile, and read until its gradients have left, which the spare slots allow.
+  // Published with its key tile, and read until its gradients have left, which the spare slots
+  // allow.
   Stages<BackwardWork, 8> work;
   // These are published and released with their query tile.
   Stages<RowTerms<Config::kQueries>, Config::kStages> terms;
-  [[no_unique_address]] Stages<DropoutStream, Config::Variant::kDropout ? Config::kStages : 0> dropout;
+  [[no_unique_address]] Stages<DropoutStream, Config::Variant::kDropout ? Config::kStages : 0>
+      dropout;
   // Likewise, but read for two steps longer, which the spare slots allow.
   Stages<BackwardStep, 8> step;
   static_assert(Config::kStages <= 5);
@@ -108,10 +114,12 @@ struct BackwardShared {
   Ring<Config::kStages> query_ring;
   Ring<Config::kGradStages> grad_out_ring;
   [[no_unique_address]] Ring<kHasMask ? Config::kMaskStages : 0> mask_ring;
-  Ring<2> grad_score_ring;  // Between the consumers: each needs the dS of all for its dQ.
+  // Between the consumers: each needs the dS of all for its dQ. A warp marks one stage full only
+  // when it has read the other, so nothing is released.
+  Ring<2> grad_score_ring;
   Ring<1> outbox_rings[Config::kWarpgroups];
   Parcel parcels[Config::kWarpgroups];
-  uint32_t ending;          // Set in the last round of tickets.
+  uint32_t ending;  // Set in the last round of tickets.
 
   SDPA_DEVICE void initialize() {
     key_ring.initialize(1, kWarps);

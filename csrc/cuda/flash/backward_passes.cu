@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kThreads)
   Target* plane = static_cast<Target*>(target.data) + int64_t{block / tiles} * queries * keys;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int query = block % tiles * tile_queries + 8 * group + tile::first_column_of_lane() + i % 2;
+    const int query =
+        block % tiles * tile_queries + 8 * group + tile::first_column_of_lane() + i % 2;
     const int key = 16 * chunk + tile::first_row_of_lane() + i / 2 * 8;
     if (query < queries && key < keys) plane[int64_t{query} * keys + key] = Target(values[i]);
   }
@@ -95,9 +96,9 @@ void finish_mask(const BackwardArguments& arguments, const cuda::Context& contex
   const MaskGradient& plan = arguments.mask_gradient;
   if (plan.route == MaskGradientRoute::Tiles) {
     const int64_t parts = plan.floats / 128;
-    cuda::launch<finish_mask_kernel<Target>>(
-        shape_for(parts, kWarps), context, arguments.gradients.mask, plan, problem.query_length,
-        problem.key_length, arguments.blocks.queries, parts);
+    cuda::launch<finish_mask_kernel<Target>>(shape_for(parts, kWarps), context,
+                                             arguments.gradients.mask, plan, problem.query_length,
+                                             problem.key_length, arguments.blocks.queries, parts);
   } else if (plan.route == MaskGradientRoute::Scatter) {
     cuda::launch<round_kernel<Target>>(shape_for(plan.floats, kThreads), context, plan.sums,
                                        static_cast<Target*>(arguments.gradients.mask.data),
@@ -108,10 +109,11 @@ void finish_mask(const BackwardArguments& arguments, const cuda::Context& contex
 template <class Element>
 void finish_rows(const Problem& problem, const RowTensor& sums, const RowTensor& target,
                  int columns, const cuda::Context& context) {
-  const int64_t count = int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys() * columns / 4;
-  cuda::launch<finish_rows_kernel<Element>>(shape_for(count, kThreads), context,
-                                            static_cast<const float4*>(sums.data), target,
-                                            problem.kv_heads, problem.stored_keys(), columns, count);
+  const int64_t count =
+      int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys() * columns / 4;
+  cuda::launch<finish_rows_kernel<Element>>(
+      shape_for(count, kThreads), context, static_cast<const float4*>(sums.data), target,
+      problem.kv_heads, problem.stored_keys(), columns, count);
 }
 
 }  // namespace
@@ -119,7 +121,8 @@ void finish_rows(const Problem& problem, const RowTensor& sums, const RowTensor&
 void prepare_backward(const BackwardArguments& arguments, Counters counters,
                       const cuda::Context& context) {
   with_element(arguments.problem.dtype, [&]<class Element>() {
-    cuda::launch<prepare_kernel<Element>>({dim3(arguments.chores.prepared_before), kThreads}, context, arguments, counters);
+    cuda::launch<prepare_kernel<Element>>({dim3(arguments.chores.prepared_before), kThreads},
+                                          context, arguments, counters);
   });
 }
 
@@ -130,7 +133,8 @@ void finish_backward(const BackwardArguments& arguments, const cuda::Context& co
   with_element(problem.dtype, [&]<class Element>() {
     if (arguments.blocks.sums != nullptr) {
       const dim3 blocks(lesser<int>(arguments.chores.tiles, 6 * context.hardware.multiprocessors));
-      cuda::launch<finish_query_kernel<Element>>({blocks, kThreads, 0, cuda::Start::Early}, context, arguments);
+      cuda::launch<finish_query_kernel<Element>>({blocks, kThreads, 0, cuda::Start::Early}, context,
+                                                 arguments);
     }
     if (splits.count.value() > 1) {
       finish_rows<Element>(problem, splits.key_sums, gradients.key, problem.head_dim, context);

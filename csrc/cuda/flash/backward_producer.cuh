@@ -38,20 +38,24 @@ class BackwardProducer {
       }
     }
     stop_chores();
- shared_.key_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
+    shared_.key_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
   }
 
  private:
   // A work's steps in order: through the query tiles, and at each of them through the heads.
   struct Route {
-    int steps;
-    int first_head;
-    int first_tile;
+    Interval tiles;
+    int start;  // The tile of the first step. The route goes round from there.
     int direction;
+    int first_head;
     const Divisor& heads;
 
+    SDPA_DEVICE int steps() const { return tiles.size() * heads.value(); }
     SDPA_DEVICE int head(int step) const { return first_head + step % heads; }
-    SDPA_DEVICE int tile(int step) const { return first_tile + step / heads * direction; }
+    SDPA_DEVICE int tile(int step) const {
+      const int tile = start + step / heads * direction;
+      return tile < tiles.end ? tile : tile - tiles.size();
+    }
   };
 
   SDPA_DEVICE Route route_of(const BackwardWork& work, int part) const {
@@ -64,8 +68,16 @@ class BackwardProducer {
     tiles.end = lesser(tiles.begin + share, tiles.end);
     const int heads = splits.heads_in_each.value();
     const int first_head = (work.kv_head * splits.of_heads + split / splits.of_queries) * heads;
-    const bool backwards = arguments_.queue.schedule.starts_with_its_plane(work.plane, part);
-    return {tiles.size() * heads, first_head, backwards ? tiles.end - 1 : tiles.begin, backwards ? -1 : 1, splits.heads_in_each};
+    const WorkQueue& queue = arguments_.queue;
+    if (queue.taken == nullptr) {
+      // Even tiles run in lockstep, and would all add to the same sums at once.
+      const int start =
+          tiles.begin + uint32_t(part * arguments_.skew) % uint32_t(greater(tiles.size(), 1));
+      return {tiles, start, 1, first_head, splits.heads_in_each};
+    }
+    const bool backwards = queue.schedule.starts_with_its_plane(work.plane, part);
+    return {tiles, backwards ? tiles.end - 1 : tiles.begin, backwards ? -1 : 1, first_head,
+            splits.heads_in_each};
   }
 
   // A tile that they began now could outlast the consumers.
@@ -83,11 +95,12 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void produce(BackwardWork work, const Route& route) {
-    TileWalk<kHasMask> walk({0, route.steps});
+    TileWalk<kHasMask> walk({0, route.steps()});
     const auto coverage = [&](int step) {
       const int first_query = route.tile(step) * kQueries;
       return coverage_of(arguments_.mask, problem_, work.sequence, work.batch, route.head(step),
-                         {first_query, first_query + kQueries}, {work.first_key, work.first_key + kKeys});
+                         {first_query, first_query + kQueries},
+                         {work.first_key, work.first_key + kKeys});
     };
     Visit visit = walk.next(coverage);
     work.has_steps = static_cast<bool>(visit);
@@ -103,11 +116,6 @@ class BackwardProducer {
       if (first) {
         load_value(work);
         if constexpr (!kKeyIsFreeEarly) load_key(work);
-      }
-      if (Config::kPrefetch && following && ptx::elect_one()) {
-        const RowRange rows = query_rows(work, route.head(following.index), route.tile(following.index));
-        Config::QueryTile::prefetch(arguments_.query, rows);
-        Config::GradOutTile::prefetch(arguments_.grad_out, rows);
       }
       visit = following;
     }
@@ -134,11 +142,20 @@ class BackwardProducer {
 
   SDPA_DEVICE void load_value(const BackwardWork& work) {
     if constexpr (Config::kGradScores) {
-    const int bytes = work.has_steps ? Config::ValueTile::bytes_of(arguments_.value) : 0;
-    shared_.value_ring.fill(works_, bytes, [&](int, ptx::Barrier& full) {
-      if (work.has_steps) shared_.value[0].load(arguments_.value, key_rows(work), full);
-    });
+      const int bytes = work.has_steps ? Config::ValueTile::bytes_of(arguments_.value) : 0;
+      shared_.value_ring.fill(works_, bytes, [&](int, ptx::Barrier& full) {
+        if (work.has_steps) shared_.value[0].load(arguments_.value, key_rows(work), full);
+      });
     }
+  }
+
+  // An addition that misses the cache holds up those behind it. One block of a plane prefetches
+  // for all, which pays only if the queue can make up for its delay.
+  SDPA_DEVICE void prefetch_sums(int block) const {
+    const QueryBlocks& blocks = arguments_.blocks;
+    if (blocks.sums == nullptr || arguments_.queue.taken == nullptr) return;
+    ptx::prefetch_bytes_to_l2(blocks.sums + sum_index(block, blocks.sum_chunks, 0, kQueries, 0),
+                              blocks.sum_chunks * 16 * kQueries * sizeof(float));
   }
 
   SDPA_DEVICE void load_step(const BackwardWork& work, int head, int tile, Visit visit, bool last) {
@@ -154,9 +171,11 @@ class BackwardProducer {
     const int bytes = Config::QueryTile::bytes_of(arguments_.query) + sizeof(Terms);
     shared_.query_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
       shared_.query[stage].load(arguments_.query, rows, full);
-      const auto* terms = reinterpret_cast<const StoredTerms<kQueries>*>(arguments_.blocks.terms) + block;
+      const auto* terms =
+          reinterpret_cast<const StoredTerms<kQueries>*>(arguments_.blocks.terms) + block;
       ptx::load_bytes(&shared_.terms[stage], terms, sizeof(Terms), full);
       shared_.step[steps_] = {flags, block, head, queries.begin};
+      if (Config::kGradScores && work.first_key == 0) prefetch_sums(block);
       if constexpr (Config::Variant::kDropout) {
         if (Config::Variant::drops(problem_)) {
           shared_.dropout[stage] = dropout_stream(problem_.dropout, work.batch, head);
@@ -181,7 +200,7 @@ class BackwardProducer {
   const Problem& problem_;
   BackwardShared<Config>& shared_;
   uint32_t works_ = 0;
-  
+
   uint32_t steps_ = 0;
   uint32_t masks_ = 0;
 };

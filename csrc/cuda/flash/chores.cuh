@@ -23,7 +23,6 @@ class ChoreWarp {
       : arguments_(arguments), chores_(arguments.chores), shared_(shared) {}
 
   SDPA_DEVICE void run(int index) {
-    
     Reader& reader = shared_.read_ahead[index];
     if constexpr (Config::kPrepares) prepare_tiles(reader);
     if constexpr (Config::kFinishes) finish_tiles(blockIdx.x * Chores::kWarps + index, reader);
@@ -36,7 +35,6 @@ class ChoreWarp {
       if (number >= chores_.tiles) return;
       const Pass pass(arguments_, number);
       if (pass.exists()) {
-        
         const bool any_shift = __any_sync(tile::kWholeWarp, pass.prepare(kAlone, reader));
         if (tile::lane() == 0) pass.record_shift(any_shift);
         __syncwarp();
@@ -45,13 +43,13 @@ class ChoreWarp {
     }
   }
 
-  SDPA_DEVICE void finish_tiles(uint32_t warp, Reader& reader) {
+  SDPA_DEVICE void finish_tiles(uint32_t number, Reader& reader) {
     if (arguments_.blocks.sums == nullptr) return;
-    uint32_t number = warp;
+
     for (; number < chores_.tiles && wait_for_plane(plane_of(number)); number += chores_.warps) {
       Pass(arguments_, number).finish(kAlone, reader);
     }
-    if (tile::lane() == 0) chores_.unfinished[warp] = number;
+    if (tile::lane() == 0) chores_.unfinished[number % chores_.warps] = number;
   }
 
   // Returns false if the block nears its end first.
@@ -60,7 +58,7 @@ class ChoreWarp {
       const uint32_t retired = ptx::load_acquiring(chores_.retired + plane);
       if (__all_sync(tile::kWholeWarp, retired == arguments_.queue.schedule.tiles)) return true;
 
-      __nanosleep(1000);
+      __nanosleep(4000);
     }
     return false;
   }

@@ -20,7 +20,6 @@ template <int kWarpgroups, bool kEnabled>
 struct Turns {
   uint32_t warpgroup;
 
-
   SDPA_DEVICE void open() const {
     if (warpgroup == kWarpgroups - 1) pass();
   }
@@ -28,7 +27,8 @@ struct Turns {
     if constexpr (kEnabled) ptx::sync_named(1 + warpgroup, 256);
   }
   SDPA_DEVICE void pass() const {
-    if constexpr (kEnabled) ptx::arrive_named(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 256);
+    if constexpr (kEnabled)
+      ptx::arrive_named(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 256);
   }
   SDPA_DEVICE void close() const {
     if (warpgroup == 0) take();
@@ -73,15 +73,15 @@ class ForwardConsumer {
     turns_.pass();
     finish_scores<1>(scores);
     complete_scores(scores);
-    finish_output();
-    const auto keep = [&](Scores& weights) { keep_weights(weights); };
-    if (!softmax_.template try_advance<Config::kPolynomialEvery>(scores, keep)) [[unlikely]] {
+    if (!attempt_softmax(scores)) [[unlikely]] {
+      finish_product<0>(output_);
       float correction[2];
       softmax_.advance_moving(scores, correction);
       output_.scale_rows(correction);
-      keep_weights(scores);
+      weights_ = to_operand(scores);
     }
-    end_step(false);
+    shared_.value_ring.release(steps_ - 1);
+    end_step();
   }
 
   // The first step of a tile of queries, and the end of the tile before.
@@ -95,9 +95,10 @@ class ForwardConsumer {
     finish_scores<1>(scores);
     start_softmax(scores);
     finish_output();
-    keep_weights(scores);
+    weights_ = to_operand(scores);
     store_output(gain);
-    end_step(true);
+    output_.fill(0.f);
+    end_step();
   }
 
   // The two halves of a crossing step, for a block's first and last tile.
@@ -107,8 +108,9 @@ class ForwardConsumer {
     turns_.pass();
     finish_scores<0>(scores);
     start_softmax(scores);
-    keep_weights(scores);
-    end_step(true);
+    weights_ = to_operand(scores);
+    output_.fill(0.f);
+    end_step();
   }
 
   SDPA_DEVICE void closing_step() {
@@ -153,7 +155,7 @@ class ForwardConsumer {
   SDPA_DEVICE void start_output() {
     shared_.value_ring.wait_until_full(steps_ - 1);
     start_product<Element, Config::kKeys>(output_, weights_, shared_.value[steps_ - 1].down(),
-                                          !weights_are_first_);
+                                          true);
   }
 
   SDPA_DEVICE void finish_output() {
@@ -168,7 +170,8 @@ class ForwardConsumer {
     if constexpr (Variant::kEverything) {
       tile::scale_and_cap<Element>(scores, scale, problem_.softcap);
       scale = 1.f;
-      add_unpipelined_terms<Element>(scores, place(), problem_, work.sequence, work.batch, work.head,
+      add_unpipelined_terms<Element>(scores, place(), problem_, work.sequence, work.batch,
+                                     work.head,
                                      step_.flags.reads_mask() && !arguments_.mask.pipelined);
     }
     if constexpr (Variant::kMask) {
@@ -179,8 +182,8 @@ class ForwardConsumer {
       }
     }
     if (step_.flags.on_edge(turns_.warpgroup)) [[unlikely]] {
- tile::hide_invisible(scores, place(), work.sequence);
-}
+      tile::hide_invisible(scores, place(), work.sequence);
+    }
     softmax_.set_scale(scale);
   }
 
@@ -191,25 +194,54 @@ class ForwardConsumer {
     softmax_.advance_moving(scores, correction);
   }
 
-  SDPA_DEVICE void keep_weights(Scores& weights) {
-    if (Variant::drops(problem_)) {
-      tile::drop_weights(weights, place(), DropoutStream(shared_.work[works_].dropout), dropout_threshold(problem_.dropout.probability));
+  // The output's product reads the last weights from registers, so the new ones cannot take their
+  // place until it ends. The first kEarlyKeys are made meanwhile, and set aside.
+  SDPA_DEVICE bool attempt_softmax(const Scores& scores) {
+    constexpr int kEarly = Config::kEarlyKeys;
+    typename Softmax::Attempt attempt(softmax_);
+    if constexpr (kEarly > 0) {
+      const auto early = to_operand(attempt.template weigh<0, kEarly>(scores));
+      // The branch also keeps ptxas from moving the wait above these exponentials.
+      if (!attempt.holds()) [[unlikely]]
+        return false;
+      finish_product<0>(output_);
+      weights_.insert(0, early);
+    } else {
+      finish_product<0>(output_);
     }
-    weights_ = tile::to_operand<Element>(weights);
+    weights_.insert(
+        kEarly, to_operand(attempt.template weigh<kEarly, Config::kKeys - kEarly>(scores), kEarly));
     ptx::pin(weights_.pairs);
+    if (!attempt.holds()) [[unlikely]]
+      return false;
+    attempt.accept();
+    return true;
   }
 
-  SDPA_DEVICE void end_step(bool first) {
+  // Applies dropout to weights that start `first_key` into the tile, and rounds them.
+  template <int kColumns>
+  SDPA_DEVICE tile::Operand<kColumns> to_operand(tile::Fragment<kColumns> weights,
+                                                 int first_key = 0) const {
+    if (Variant::drops(problem_)) {
+      tile::drop_weights(weights, place(first_key), DropoutStream(shared_.work[works_].dropout),
+                         dropout_threshold(problem_.dropout.probability));
+    }
+    return tile::to_operand<Element>(weights);
+  }
+
+  SDPA_DEVICE void end_step() {
     if constexpr (Variant::kMask) {
       if (reads_mask_tile()) shared_.mask_ring.release(masks_++);
     }
-    weights_are_first_ = first;
+
     ++steps_;
   }
 
-  SDPA_DEVICE bool reads_mask_tile() const { return step_.flags.reads_mask() && arguments_.mask.pipelined; }
-  SDPA_DEVICE tile::Placement<false> place() const {
-    return {shared_.work[works_].first_query + 16 * warp_, step_.first_key};
+  SDPA_DEVICE bool reads_mask_tile() const {
+    return step_.flags.reads_mask() && arguments_.mask.pipelined;
+  }
+  SDPA_DEVICE tile::Placement<false> place(int first_key = 0) const {
+    return {shared_.work[works_].first_query + 16 * warp_, step_.first_key + first_key};
   }
 
   // The lane's row of the work that has just ended, in its sequence.
@@ -228,8 +260,8 @@ class ForwardConsumer {
     const int half = tile::lane() % 4;
     if (half < 2 && finished_row(half) < work.sequence.query_length) {
       const tile::RowResult result = half == 0 ? rows[0] : rows[1];
-      const int64_t index = problem_.row_index(work.batch, work.head,
-                                               work.sequence.query_begin + finished_row(half));
+      const int64_t index =
+          problem_.row_index(work.batch, work.head, work.sequence.query_begin + finished_row(half));
       arguments_.outputs.lse[index] = result.lse();
       arguments_.outputs.statistics[index] = result.statistics;
     }
@@ -238,8 +270,8 @@ class ForwardConsumer {
   SDPA_DEVICE void store_output(const float (&gain)[2]) {
     const ForwardWork& work = shared_.work[works_ - 1];
     const RowTensor& out = arguments_.outputs.out;
-    Element* first = out.row<Element>(work.batch, work.head,
-                                      work.sequence.query_begin + finished_row(0));
+    Element* first =
+        out.row<Element>(work.batch, work.head, work.sequence.query_begin + finished_row(0));
     const int rows = work.sequence.query_length - finished_row(0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -261,7 +293,7 @@ class ForwardConsumer {
 
   tile::Operand<Config::kHeadDim> query_;  // If kQueryInRegisters.
   tile::Operand<Config::kKeys> weights_;   // Of the step before.
-  bool weights_are_first_;
+
   Softmax softmax_;
   tile::Fragment<Config::kValueDim> output_;
 };
@@ -276,15 +308,16 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     ptx::prefetch_map(arguments.key.first());
     ptx::prefetch_map(arguments.value.first());
     shared.initialize();
-    }
-  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes, sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value));
+  }
+  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes,
+                                sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value));
   ptx::fence_for_async_units();
   __syncthreads();
   const auto assist = [&](int index) {
     if (index == 0) ForwardProducer<Config>(arguments, shared).run();
   };
-  Config::Warps::dispatch(assist,
-                          [&](int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
+  Config::Warps::dispatch(
+      assist, [&](int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
 template <class Element, class Variant, class Tuning>

@@ -27,7 +27,8 @@ class ForwardProducer {
       if (work.first_query < work.sequence.query_length) produce(work);
     }
     load_delayed_value();
-    shared_.query_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
+    shared_.query_ring.fill(works_, 0,
+                            [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
   }
 
  private:
@@ -62,14 +63,15 @@ class ForwardProducer {
   }
 
   SDPA_DEVICE void load_query(const ForwardWork& work) {
-    shared_.query_ring.fill(works_, Config::QueryTile::bytes_of(arguments_.query), [&](int stage, ptx::Barrier& full) {
-      shared_.query[stage].load(arguments_.query, query_rows(work), full);
-      ForwardWork& published = shared_.work[works_];
-      published = work;
-      if (Config::Variant::drops(problem_)) {
-        published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
-      }
-    });
+    shared_.query_ring.fill(
+        works_, Config::QueryTile::bytes_of(arguments_.query), [&](int stage, ptx::Barrier& full) {
+          shared_.query[stage].load(arguments_.query, query_rows(work), full);
+          ForwardWork& published = shared_.work[works_];
+          published = work;
+          if (Config::Variant::drops(problem_)) {
+            published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
+          }
+        });
     ++works_;
   }
 
@@ -84,15 +86,17 @@ class ForwardProducer {
     });
     const RowRange rows{work.batch, work.head / arguments_.group_size,
                         sequence.key_begin + keys.begin, sequence.key_length - keys.begin};
-    shared_.key_ring.fill(steps_, Config::KeyTile::bytes_of(arguments_.key), [&](int stage, ptx::Barrier& full) {
-      shared_.key[stage].load(arguments_.key, rows, full);
-      shared_.step[stage] = {keys.begin, flags};
-    });
+    shared_.key_ring.fill(steps_, Config::KeyTile::bytes_of(arguments_.key),
+                          [&](int stage, ptx::Barrier& full) {
+                            shared_.key[stage].load(arguments_.key, rows, full);
+                            shared_.step[stage] = {keys.begin, flags};
+                          });
     if constexpr (kHasMask) {
       if (visit.reads_mask && arguments_.mask.pipelined) {
         shared_.mask_ring.fill(masks_++, Config::MaskTile::kBytes,
                                [&](int stage, ptx::Barrier& full) {
-                                 shared_.mask[stage].load_keys(arguments_.mask.map, query_rows(work), keys.begin, full);
+                                 shared_.mask[stage].load_keys(arguments_.mask.map,
+                                                               query_rows(work), keys.begin, full);
                                });
       }
     }

@@ -13,7 +13,8 @@ class GradientWriter {
  public:
   using GradQuery = tile::Fragment<Config::kOwnQueries>[Config::kOwnPanels];
 
-  SDPA_DEVICE GradientWriter(const BackwardArguments& arguments, BackwardShared<Config>& shared, int warp)
+  SDPA_DEVICE GradientWriter(const BackwardArguments& arguments, BackwardShared<Config>& shared,
+                             int warp)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared), warp_(warp) {}
 
   // One step's share of dQ.
@@ -35,24 +36,26 @@ class GradientWriter {
   // A work's dK or dV, times `gain`.
   template <Parcel::Kind kKind, int kColumns>
   SDPA_DEVICE void write_rows(const tile::Fragment<kColumns>& gradient, float gain, uint32_t work) {
- const RowRange rows = shared_.work[work].gradient_rows(0);
+    const RowRange rows = shared_.work[work].gradient_rows(0);
     constexpr bool kKey = kKind == Parcel::KeyRows;
     const int columns = kKey ? problem_.head_dim : problem_.value_dim;
     const RowTensor& sums = kKey ? arguments_.splits.key_sums : arguments_.splits.value_sums;
     if (sums.data != nullptr) {
-      for_each_row<float>(sums, rows, [&](float* row, int half) { add_row(row, columns, gradient, half, gain); });
+      for_each_row<float>(
+          sums, rows, [&](float* row, int half) { add_row(row, columns, gradient, half, gain); });
     } else if constexpr (Config::kOutbox) {
 #pragma unroll
       for (int panel = 0; 64 * panel < kColumns; panel += Config::Box::kPanels) {
         const bool last = kKey && 64 * (panel + Config::Box::kPanels) >= kColumns;
-        send({kKind, static_cast<uint8_t>(panel), last, work}, [&] {
-          shared_.outbox[warpgroup()].put_rows(warp_ % 4 * 16, gradient, panel, gain);
-        });
+        send({kKind, static_cast<uint8_t>(panel), last, work},
+             [&] { shared_.outbox[warpgroup()].put_rows(warp_ % 4 * 16, gradient, panel, gain); });
       }
       return;
     } else {
       const RowTensor& target = kKey ? arguments_.gradients.key : arguments_.gradients.value;
-      for_each_row<Element>(target, rows, [&](Element* row, int half) { tile::store_row(row, columns, gradient, half, gain); });
+      for_each_row<Element>(target, rows, [&](Element* row, int half) {
+        tile::store_row(row, columns, gradient, half, gain);
+      });
     }
     if (kKey && Config::kFinishes) send({Parcel::Nothing, 0, true, work}, [] {});
   }
@@ -67,7 +70,7 @@ class GradientWriter {
     Ring<1>& ring = shared_.outbox_rings[warpgroup()];
     ring.wait_until_empty(parcels_);
     fill();
-    if (warp_ % 4 == 0 && ptx::elect_one()) shared_.parcels[warpgroup()] = parcel;
+    if (warp_ % 4 == 0) shared_.parcels[warpgroup()] = parcel;
     ring.mark_full(parcels_++);
   }
 
@@ -84,7 +87,9 @@ class GradientWriter {
   SDPA_DEVICE void add_query(const GradQuery& gradient, int block) const {
     const QueryBlocks& blocks = arguments_.blocks;
     for_each_chunk(gradient, [&](const auto& fragment, int chunk) {
-      add_from_registers(blocks.sums + sum_index(block, blocks.sum_chunks, chunk, Config::kQueries, Config::first_own_query(warpgroup())), fragment);
+      add_from_registers(blocks.sums + sum_index(block, blocks.sum_chunks, chunk, Config::kQueries,
+                                                 Config::first_own_query(warpgroup())),
+                         fragment);
     });
   }
 
@@ -93,17 +98,21 @@ class GradientWriter {
     const int query = step.first_query + Config::first_own_query(warpgroup());
     for_each_chunk(gradient, [&](const auto& fragment, int chunk) {
       store_transposed(target.row<Element>(batch, step.head, query) + 16 * chunk, target.row_stride,
-                       problem_.query_length - query, problem_.head_dim - 16 * chunk, fragment, problem_.scale);
+                       problem_.query_length - query, problem_.head_dim - 16 * chunk, fragment,
+                       problem_.scale);
     });
   }
 
   // Calls visit(row, half) on the lane's two of a work's `rows`, with null for one that is absent.
   template <class Target, class Visitor>
-  SDPA_DEVICE void for_each_row(const RowTensor& tensor, const RowRange& rows, Visitor visit) const {
+  SDPA_DEVICE void for_each_row(const RowTensor& tensor, const RowRange& rows,
+                                Visitor visit) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = 16 * warp_ + tile::first_row_of_lane() + 8 * half;
-      visit(row < rows.count ? tensor.row<Target>(rows.batch, rows.head, rows.first + row) : nullptr, half);
+      visit(
+          row < rows.count ? tensor.row<Target>(rows.batch, rows.head, rows.first + row) : nullptr,
+          half);
     }
   }
 

@@ -18,7 +18,8 @@ bool is_small(int64_t planes, int rows, const Hardware& hardware) {
 
 template <class Kernel>
 const Kernel& choose_kernel(std::span<const Kernel> kernels, const Problem& problem,
-                            VariantName variant, bool small, [[maybe_unused]] const char* override_name) {
+                            VariantName variant, bool small,
+                            [[maybe_unused]] const char* override_name) {
 #ifdef SDPA_EXT_TUNING
   // The tuning command names the candidate to run.
   if (const char* index = std::getenv(override_name)) return kernels[std::atoi(index)];
@@ -35,8 +36,9 @@ const Kernel& choose_kernel(std::span<const Kernel> kernels, const Problem& prob
 
 int checked_count(int64_t tiles) {
   if (tiles > INT_MAX) {
-    throw std::runtime_error("sdpa_ext: the flash kernels take at most 2^31 tiles, but this call has " +
-                             std::to_string(tiles));
+    throw std::runtime_error(
+        "sdpa_ext: the flash kernels take at most 2^31 tiles, but this call has " +
+        std::to_string(tiles));
   }
   return static_cast<int>(tiles);
 }
@@ -44,12 +46,26 @@ int checked_count(int64_t tiles) {
 // And it is too large for the cache to hold all its heads.
 bool batch_shares_bias(const Problem& problem) {
   const int64_t scores = int64_t{problem.heads} * problem.query_length * problem.key_length;
-  return problem.has_mask() && problem.mask.batch_stride == 0 && problem.mask.head_stride != 0 && scores > (2 << 20);
+  return problem.has_mask() && problem.mask.batch_stride == 0 && problem.mask.head_stride != 0 &&
+         scores > (2 << 20);
 }
 
 bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
   return problem.window.bounded() || problem.is_ragged() || problem.key_lengths != nullptr ||
          mask.summary.cells != nullptr;
+}
+
+bool is_triangle(const Problem& problem) {
+  return problem.window.right >= 0 && problem.window.left < 0 && !problem.is_ragged();
+}
+
+// Whether a backward's plane, or the planes of two rounds of tickets, stream much more than the
+// cache holds: Q and dO in 16 bits, and dQ in 32.
+bool overflows_cache(const Problem& problem, int key_tiles, const Hardware& hardware) {
+  const int64_t plane = int64_t{6 * problem.head_dim + 2 * problem.value_dim} *
+                        problem.query_length * problem.group_size();
+  return plane > hardware.l2_cache / 4 ||
+         plane * 2 * hardware.multiprocessors / key_tiles > 2 * int64_t{hardware.l2_cache};
 }
 
 int count_blocks(const Workload& work, int blocks_per_multiprocessor, const Hardware& hardware) {
@@ -64,7 +80,8 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   const Schedule schedule = plan_schedule(work, blocks);
   const int planes = work.batch * work.heads;
   Chores& chores = arguments.chores;
-  chores.tiles = checked_count(int64_t{problem.batch} * problem.heads * arguments.blocks.tiles.value());
+  chores.tiles =
+      checked_count(int64_t{problem.batch} * problem.heads * arguments.blocks.tiles.value());
   chores.tiles_per_plane = Divisor(chores.tiles / planes);
   // The chores need a head start of the first round of tickets, and a little more.
   const int first_planes = does_chores ? schedule.planes_begun(blocks + blocks / 4) : planes;
@@ -97,7 +114,8 @@ QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask, in
                         ? problem.ragged.total_queries / tile_queries + problem.batch
                         : blocks.tiles.value();
   blocks.sum_chunks = ceil_div(problem.head_dim, 16);
-  const int count = checked_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
+  const int count =
+      checked_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
   blocks.terms = context.allocate<float>(int64_t{count} * floats_in_row_terms(tile_queries));
   // When one tile holds all the keys and visits every query, there is nothing to sum.
   const bool visits_all = !problem.is_ragged() && problem.key_lengths == nullptr &&
@@ -133,7 +151,9 @@ MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradi
                            (gradient.query_stride != 0 ? problem.query_length : 1) *
                            (gradient.key_stride != 0 ? problem.key_length : 1);
   if (plan.route == MaskGradientRoute::Rows) {
-    plan.map = make_tensor_map({gradient.data, gradient.batch_stride, gradient.head_stride, gradient.query_stride}, gradient.dtype, problem.key_length, tile_queries, Columns::Keys);
+    plan.map = make_tensor_map(
+        {gradient.data, gradient.batch_stride, gradient.head_stride, gradient.query_stride},
+        gradient.dtype, problem.key_length, tile_queries, Columns::Keys);
   }
   if (plan.route == MaskGradientRoute::Tiles) {
     const int tiles = ceil_div(problem.query_length, tile_queries);
@@ -156,9 +176,9 @@ Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int 
                    cuda::Context& context) {
   const int group = problem.group_size();
   const int query_tiles = ceil_div(problem.query_length, tile_queries);
-  const int shares = choose_shares(int64_t{problem.batch} * problem.kv_heads * key_tiles,
-                                   int64_t{group} * query_tiles, problem.window.bounded(),
-                                   resident_blocks);
+  const int shares =
+      choose_shares(int64_t{problem.batch} * problem.kv_heads * key_tiles,
+                    int64_t{group} * query_tiles, problem.window.bounded(), resident_blocks);
   Splits splits{};
   splits.of_heads = lesser(shares, group);
   while (group % splits.of_heads != 0) --splits.of_heads;
@@ -185,8 +205,10 @@ namespace sdpa_ext::cuda {
 using namespace flash;
 
 void flash_forward(const Problem& problem, const Outputs& outputs, Context& context) {
-  const bool small = is_small(int64_t{problem.batch} * problem.heads, problem.query_length, context.hardware);
-  const auto& kernel = choose_kernel(forward_kernels(), problem, variant_for(problem), small, "SDPA_EXT_FORWARD_ROW");
+  const bool small =
+      is_small(int64_t{problem.batch} * problem.heads, problem.query_length, context.hardware);
+  const auto& kernel = choose_kernel(forward_kernels(), problem, variant_for(problem), small,
+                                     "SDPA_EXT_FORWARD_ROW");
   ForwardArguments arguments{
       .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, kernel.queries),
       .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, kernel.keys),
@@ -194,12 +216,12 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
       .mask = prepare_mask(problem, kernel.key.variant, kernel.queries, context),
       .problem = problem,
       .outputs = outputs,
- .group_size = Divisor(problem.group_size())};
-  
+      .group_size = Divisor(problem.group_size())};
+
   const Workload work{.batch = problem.batch,
                       .heads = problem.heads,
                       .tiles = ceil_div(problem.query_length, kernel.queries),
-                      
+
                       .uneven = tiles_are_uneven(problem, arguments.mask),
                       .last_tile_first = true,
                       .heads_outermost = batch_shares_bias(problem)};
@@ -214,10 +236,13 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
 
 void flash_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                     Context& context) {
-  const bool by_element = mask_gradient_route(problem, gradients.mask) >= MaskGradientRoute::Elements;
+  const bool by_element =
+      mask_gradient_route(problem, gradients.mask) >= MaskGradientRoute::Elements;
   const VariantName variant = by_element ? VariantName::General : variant_for(problem);
-  const bool small = is_small(int64_t{problem.batch} * problem.kv_heads, problem.key_length, context.hardware);
-  const auto& kernel = choose_kernel(backward_kernels(), problem, variant, small, "SDPA_EXT_BACKWARD_ROW");
+  const bool small =
+      is_small(int64_t{problem.batch} * problem.kv_heads, problem.key_length, context.hardware);
+  const auto& kernel =
+      choose_kernel(backward_kernels(), problem, variant, small, "SDPA_EXT_BACKWARD_ROW");
   BackwardArguments arguments{
       .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, kernel.queries),
       .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, kernel.keys),
@@ -233,19 +258,23 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   const int key_tiles = ceil_div(problem.key_length, kernel.keys);
   const int resident_blocks = context.hardware.multiprocessors * kernel.blocks_per_multiprocessor;
   arguments.blocks = plan_query_blocks(problem, mask, kernel.queries, kernel.keys, context);
-  arguments.mask_gradient = plan_mask_gradient(problem, gradients.mask, mask, kernel.queries, context);
+  arguments.mask_gradient =
+      plan_mask_gradient(problem, gradients.mask, mask, kernel.queries, context);
   arguments.splits = plan_splits(problem, kernel.queries, key_tiles, resident_blocks, context);
 
-  
   const Workload work{.batch = problem.batch,
                       .heads = problem.kv_heads,
                       .tiles = key_tiles * arguments.splits.count.value(),
-                      
+
                       .uneven = tiles_are_uneven(problem, mask),
                       .last_tile_first = false,
-                      .heads_outermost = batch_shares_bias(problem)};
+                      .heads_outermost = batch_shares_bias(problem),
+                      .all_in_groups = is_triangle(problem) &&
+                                       overflows_cache(problem, key_tiles, context.hardware)};
   const int blocks = count_blocks(work, kernel.blocks_per_multiprocessor, context.hardware);
-  const Counters counters = plan_backward_queue(arguments, work, blocks, kernel.does_chores, context);
+  const Counters counters =
+      plan_backward_queue(arguments, work, blocks, kernel.does_chores, context);
+  arguments.skew = std::getenv("SKEW") ? std::atoi(std::getenv("SKEW")) : 1;
   prepare_backward(arguments, counters, context);
   kernel.launch(arguments, blocks, context);
   finish_backward(arguments, context);

@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kThreads)
     if (first_key + i >= keys) {
       group.values[i] = Element(0.f);
     } else if (mask.dtype == DType::Bool) {
-      group.values[i] = Element(static_cast<const uint8_t*>(mask.data)[at] ? 0.f : -tile::kInfinity);
+      group.values[i] =
+          Element(static_cast<const uint8_t*>(mask.data)[at] ? 0.f : -tile::kInfinity);
     } else {
       group.values[i] = static_cast<const Element*>(mask.data)[at];
     }
@@ -113,8 +114,9 @@ MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_qu
   if (source.pipelined) {
     const bool copied = !tma_can_read(problem.mask);
     const ScoreTensor mask = copied ? padded_copy(problem, dtype, context) : problem.mask;
-    source.map = make_tensor_map({mask.data, mask.batch_stride, mask.head_stride, mask.query_stride},
-                                 dtype, copied ? PaddedShape(problem).keys : problem.key_length, tile_queries, Columns::Keys);
+    source.map = make_tensor_map(
+        {mask.data, mask.batch_stride, mask.head_stride, mask.query_stride}, dtype,
+        copied ? PaddedShape(problem).keys : problem.key_length, tile_queries, Columns::Keys);
   }
   return source;
 }

@@ -13,7 +13,7 @@ struct alignas(8) Parcel {
 
   Kind kind;
   uint8_t first_panel;  // Of rows.
-  bool retires;         // It is the last of its work.
+  uint16_t retires;     // Whether it is the last of its work.
   uint32_t item;        // The step of sums, and otherwise the work.
 };
 
@@ -51,7 +51,8 @@ struct Outbox {
       for (int i = 0; i < 4; ++i) {
         pairs[i] = ptx::pack<Element>(values[2 * i] * gain, values[2 * i + 1] * gain);
       }
-      ptx::store_matrices(rows.address() + rows.offset(first_row + lane % 16, column + lane / 16 * 8), pairs);
+      ptx::store_matrices(
+          rows.address() + rows.offset(first_row + lane % 16, column + lane / 16 * 8), pairs);
     }
   }
 };

@@ -56,6 +56,10 @@ class Ring {
   // their results must have been used, or an async fence passed.
   SDPA_DEVICE void release(uint32_t item) { arrive(empty_[stage(item)]); }
 
+  // For a side that is a single thread.
+  SDPA_DEVICE ptx::Barrier& full(uint32_t item) { return full_[stage(item)]; }
+  SDPA_DEVICE ptx::Barrier& empty(uint32_t item) { return empty_[stage(item)]; }
+
   // Waits for the item's stage. One lane then calls start(stage, barrier), which writes what it
   // has to say to shared memory, and starts loads that bring `bytes` to the barrier.
   template <class Start>

@@ -81,7 +81,8 @@ class QueryTilePass {
       const int turn = units.turn(unit);
       if (turn % 4 == member) delta += sum;
       if (unit + 1 < units.count && units.turn(unit + 1) / 4 == turn / 4) return;
-      any_shift |= write_terms(crew.first_query(turn / 4 * 4 + member) + tile::first_row_of_lane(), delta);
+      any_shift |=
+          write_terms(crew.first_query(turn / 4 * 4 + member) + tile::first_row_of_lane(), delta);
       delta = 0.f;
     });
     return any_shift;

@@ -33,7 +33,9 @@ class FetchedTerms {
 #pragma unroll
     for (int slot = 0; slot < kFetched; ++slot) fetched_[slot] = terms[slot];
   }
-  SDPA_DEVICE float operator[](int slot) const { return slot < kFetched ? fetched_[slot] : terms_[slot]; }
+  SDPA_DEVICE float operator[](int slot) const {
+    return slot < kFetched ? fetched_[slot] : terms_[slot];
+  }
 
  private:
   static constexpr int kFetched = 8;

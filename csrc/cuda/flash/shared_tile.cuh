@@ -81,20 +81,25 @@ struct alignas(1024) SharedTile {
 
   // To the panels of a head dim from `first_panel` on.
   SDPA_DEVICE void store(const TensorMap& map, const RowRange& rows, int first_panel) const {
-    for_each_box(map, rows, first_panel, [&](int panel, const CUtensorMap& box, const ptx::Coordinates& at) {
-      ptx::store_box(address() + panel * kPanelBytes, box, at);
-    });
+    for_each_box(map, rows, first_panel,
+                 [&](int panel, const CUtensorMap& box, const ptx::Coordinates& at) {
+                   ptx::store_box(address() + panel * kPanelBytes, box, at);
+                 });
   }
 
   // These two move a part of a mask. A load brings kBytes to `barrier`.
-  SDPA_DEVICE void load_keys(const TensorMap& map, const RowRange& rows, int first_key, ptx::Barrier& barrier) {
+  SDPA_DEVICE void load_keys(const TensorMap& map, const RowRange& rows, int first_key,
+                             ptx::Barrier& barrier) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(address() + panel * kPanelBytes, map.whole, corner(map, rows, first_key + panel * kPanelColumns), barrier);
+      ptx::load_box(address() + panel * kPanelBytes, map.whole,
+                    corner(map, rows, first_key + panel * kPanelColumns), barrier);
     }
   }
-  SDPA_DEVICE void store_keys(const TensorMap& map, const RowRange& rows, int first_key, int panel) const {
-    ptx::store_box(address() + panel * kPanelBytes, map.whole, corner(map, rows, first_key + panel * kPanelColumns));
+  SDPA_DEVICE void store_keys(const TensorMap& map, const RowRange& rows, int first_key,
+                              int panel) const {
+    ptx::store_box(address() + panel * kPanelBytes, map.whole,
+                   corner(map, rows, first_key + panel * kPanelColumns));
   }
 
   // The 16 rows from `first_row` on, as a warp's share of an A operand.
@@ -112,34 +117,40 @@ struct alignas(1024) SharedTile {
   SDPA_DEVICE uint32_t transposed_block(int row, int column) const {
     const uint32_t lane = tile::lane();
     // Left to itself, the compiler keeps each term of the offset in a register of its own.
-    return address() + row * kPanelRowBytes + ptx::opaque(offset(lane / 16 * 8 + lane % 8, column + (lane & 8)));
+    return address() + row * kPanelRowBytes +
+           ptx::opaque(offset(lane / 16 * 8 + lane % 8, column + (lane & 8)));
   }
 
-  private:
+ private:
   template <class Visitor>
-  SDPA_DEVICE static void for_each_box(const TensorMap& map, const RowRange& rows, int first_panel, Visitor visit) {
+  SDPA_DEVICE static void for_each_box(const TensorMap& map, const RowRange& rows, int first_panel,
+                                       Visitor visit) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int index = first_panel + panel;
       if (index * kPanelRowBytes >= map.row_bytes) break;
-      visit(panel, index < map.whole_panels ? map.whole : map.narrow, corner(map, rows, index * kPanelColumns));
+      visit(panel, index < map.whole_panels ? map.whole : map.narrow,
+            corner(map, rows, index * kPanelColumns));
     }
   }
 
-
-  SDPA_DEVICE static ptx::Coordinates corner(const TensorMap& map, const RowRange& rows, int column) {
+  SDPA_DEVICE static ptx::Coordinates corner(const TensorMap& map, const RowRange& rows,
+                                             int column) {
     const int absent = kRows - clamp(rows.count, 0, kRows);
-    const int64_t window = rows.batch * map.batch_stride + rows.head * map.head_stride + (rows.first - absent) * map.row_stride;
+    const int64_t window = rows.batch * map.batch_stride + rows.head * map.head_stride +
+                           (rows.first - absent) * map.row_stride;
     return {{column, absent, static_cast<int>(window & ((1 << TensorMap::kLowBits) - 1)),
              TensorMap::kHighOrigin + static_cast<int>(window >> TensorMap::kLowBits)}};
   }
 };
 
-// Loads leave alone the columns past a head dim, which the products read. The whole block calls this.
+// Loads leave alone the columns past a head dim, which the products read. The whole block calls
+// this.
 template <class Config>
 SDPA_DEVICE void clear_tiles_if_padded(const Problem& problem, void* tiles, int bytes) {
   if (problem.head_dim == Config::kHeadDim && problem.value_dim == Config::kValueDim) return;
-  for (int i = threadIdx.x; i < bytes / 16; i += Config::Warps::kThreads) static_cast<uint4*>(tiles)[i] = {};
+  for (int i = threadIdx.x; i < bytes / 16; i += Config::Warps::kThreads)
+    static_cast<uint4*>(tiles)[i] = {};
 }
 
 // Starts sum (+)= a * b, over kDepth, as one commit. The result is there after finish_product.

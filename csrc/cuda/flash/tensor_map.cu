@@ -10,9 +10,9 @@ namespace {
 // Found through the runtime, so that the library loads where there is no driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* function = nullptr;
-  cuda::check(
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-      "finding the driver's tensor map encoder");
+  cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                               cudaEnableDefault),
+              "finding the driver's tensor map encoder");
   if (function == nullptr) throw std::runtime_error("sdpa_ext: this driver has no tensor maps");
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
@@ -24,10 +24,11 @@ void make_context_current() {
   cuda::check(cudaSetDevice(device), "making the device's context current");
 }
 
-CUtensorMap encode(const RowTensor& tensor, cuuint32_t bytes, int columns, int tile_rows, int box_columns) {
+CUtensorMap encode(const RowTensor& tensor, cuuint32_t bytes, int columns, int tile_rows,
+                   int box_columns) {
   static const auto encoder = find_encoder();
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(tile_rows),
-                              1u << TensorMap::kLowBits, 2u * TensorMap::kHighOrigin};
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(tile_rows), 1u << TensorMap::kLowBits,
+                              2u * TensorMap::kHighOrigin};
   const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride * bytes), TensorMap::kUnitBytes,
                                 cuuint64_t{TensorMap::kUnitBytes} << TensorMap::kLowBits};
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(tile_rows), 1, 1};
@@ -46,25 +47,31 @@ CUtensorMap encode(const RowTensor& tensor, cuuint32_t bytes, int columns, int t
     result = attempt();
   }
   if (result != CUDA_SUCCESS) {
-    throw std::runtime_error("sdpa_ext: the driver refused a tensor map, with error " + std::to_string(result));
+    throw std::runtime_error("sdpa_ext: the driver refused a tensor map, with error " +
+                             std::to_string(result));
   }
   return map;
 }
 
 }  // namespace
 
-TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows, Columns kind) {
+TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows,
+                          Columns kind) {
   const int bytes = size_of(dtype);
   const int panel = 128 / bytes;
   const int unit = TensorMap::kUnitBytes / bytes;
-  TensorMap map{.batch_stride = tensor.batch_stride / unit, .head_stride = tensor.head_stride / unit, .row_stride = tensor.row_stride / unit};
+  TensorMap map{.batch_stride = tensor.batch_stride / unit,
+                .head_stride = tensor.head_stride / unit,
+                .row_stride = tensor.row_stride / unit};
   if (kind == Columns::HeadDim) {
     map.whole_panels = columns / panel;
     map.row_bytes = columns * bytes;
-    if (std::getenv("WIDE_BOX")) { map.whole_panels = ceil_div(columns, panel); map.row_bytes = 128 * map.whole_panels; }
-    if (columns % panel != 0) map.narrow = encode(tensor, bytes, columns, tile_rows, columns % panel);
+
+    if (columns % panel != 0)
+      map.narrow = encode(tensor, bytes, columns, tile_rows, columns % panel);
   }
-  if (kind == Columns::Keys || map.whole_panels > 0) map.whole = encode(tensor, bytes, columns, tile_rows, panel);
+  if (kind == Columns::Keys || map.whole_panels > 0)
+    map.whole = encode(tensor, bytes, columns, tile_rows, panel);
   return map;
 }
 

@@ -35,6 +35,7 @@ struct TensorMap {
 
 enum class Columns { HeadDim, Keys };  // Tiles take all of a head dim, but only a part of the keys.
 
-TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows, Columns = Columns::HeadDim);
+TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows,
+                          Columns = Columns::HeadDim);
 
 }  // namespace sdpa_ext::flash

@@ -21,7 +21,7 @@ SDPA_HOST_DEVICE int64_t sum_index(int block, int chunks, int chunk, int tile_qu
 
 template <int kQueries>
 SDPA_DEVICE void add_from_registers(float4* sums, const tile::Fragment<kQueries>& fragment) {
-float4* own = ptx::kept(sums + tile::lane());
+  float4* own = ptx::kept(sums + tile::lane());
 #pragma unroll
   for (int group = 0; group < kQueries / 8; ++group) {
     ptx::add_vector(own + 32 * group, fragment.values + 4 * group);

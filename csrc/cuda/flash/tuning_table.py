@@ -8,19 +8,24 @@ from pathlib import Path
 DTYPES = {"fp16": ("fp16",), "bf16": ("bf16",), "half": ("fp16", "bf16")}
 VARIANTS = ("plain", "bias", "dropout", "general")
 # In rising weight, as in core/tuning.h.
-TRAITS = ("short", "causal", "few_keys", "small", "tiny")
+TRAITS = ("short", "causal", "fits_128", "few_keys", "small", "tiny")
 COMMON_SETTINGS = {"queries": 128, "keys": 128, "stages": 2, "mask_stages": 2, "blocks": 1}
 DEFAULT_SETTINGS = {
-    "forward": {**COMMON_SETTINGS, "query_stages": 1, "query_in_registers": 0, "take_turns": 1, "polynomial_every": 0, "lean_producer": 1},
+    "forward": {
+        **COMMON_SETTINGS,
+        "query_stages": 1,
+        "query_in_registers": 0,
+        "take_turns": 1,
+        "early_keys": 0,
+        "lean_producer": 1,
+    },
     "backward": {
         **COMMON_SETTINGS,
         "grad_stages": 2,
         "key_stages": 1,
-        "key_in_registers": 0,
         "outbox": 0,
         "passes": 1,
         "chores": 0,
-        "prefetch": 0,
         "lean_producer": 0,
     },
 }

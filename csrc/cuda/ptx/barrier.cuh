@@ -38,12 +38,22 @@ class Barrier {
 #endif
   }
 
-  
   // May sleep a while before it says no.
   SDPA_DEVICE bool has_ended(uint32_t parity) {
     uint32_t ended;
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.b32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
+  }
+
+  SDPA_DEVICE bool has_ended_now(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
         " selp.b32 %0, 1, 0, p; }"
         : "=r"(ended)
         : "r"(address()), "r"(parity)

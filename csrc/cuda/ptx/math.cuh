@@ -29,15 +29,6 @@ SDPA_DEVICE float reciprocal(float x) {
   return y;
 }
 
-// Clamped to [0, 1]; NaN gives 0.
-SDPA_DEVICE float fma_saturated(float a, float b, float c) {
-  float y;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(y) : "f"(a), "f"(b), "f"(c));
-  return y;
-}
-
-
-
 // Rounds to nearest. `low` lands in the low half, which is the first in memory.
 template <class Element>
 SDPA_DEVICE uint32_t pack(float low, float high) {

@@ -29,8 +29,8 @@ SDPA_DEVICE void load_box(uint32_t destination, const CUtensorMap& map, const Co
 
 SDPA_DEVICE void store_box(uint32_t source, const CUtensorMap& map, const Coordinates& corner) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
-      " cp.async.bulk.commit_group;" ::"r"(source),
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+          source),
       "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3])
       : "memory");
 }
@@ -39,6 +39,10 @@ SDPA_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, const Coordinates& c
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3])
                : "memory");
+}
+
+SDPA_DEVICE void prefetch_bytes_to_l2(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
 SDPA_DEVICE void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
@@ -51,20 +55,25 @@ SDPA_DEVICE void load_bytes(void* destination, const void* source, int bytes, Ba
 
 // Adds floats in shared memory to floats in global memory.
 SDPA_DEVICE void add_bytes(void* destination, const void* source, int bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-      " cp.async.bulk.commit_group;" ::"l"(destination),
-      "r"(shared_address(source)), "r"(bytes)
-      : "memory");
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
 }
 
-// Returns once this thread's stores and additions have read their sources.
+// Closes a group of this thread's stores and additions.
+SDPA_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all groups but the latest kPending have read their sources.
+template <int kPending>
 SDPA_DEVICE void wait_for_sources_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Returns once they have ended.
-SDPA_DEVICE void wait_for_destinations_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+// Returns once all have ended.
+SDPA_DEVICE void wait_for_destinations_written() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
 
 SDPA_DEVICE void add_vector(float4* destination, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(values[0]),

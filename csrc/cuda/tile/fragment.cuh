@@ -59,6 +59,12 @@ struct Fragment {
 template <int kColumns>
 struct Operand {
   uint32_t pairs[kColumns / 4];
+
+  template <int kCount>
+  SDPA_DEVICE void insert(int first_column, const Operand<kCount>& part) {
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) pairs[first_column / 4 + i] = part.pairs[i];
+  }
 };
 
 template <class Element, int kColumns>

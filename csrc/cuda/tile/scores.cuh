@@ -85,8 +85,8 @@ SDPA_DEVICE auto slots_before(int columns) {
   return (Bits{1} << (columns / 8 * 2 + lesser(columns % 8, 2))) - 1;
 }
 
-// Sets to `hidden` the scores outside the sequence's band, and those of keys past its end. Tiles for
-// which Sequence::sees_all holds do not need it.
+// Sets to `hidden` the scores outside the sequence's band, and those of keys past its end. Tiles
+// for which Sequence::sees_all holds do not need it.
 template <int kColumns, bool kTransposed>
 SDPA_DEVICE void hide_invisible(Fragment<kColumns>& scores, Placement<kTransposed> place,
                                 const Sequence& sequence, float hidden = -kInfinity) {

@@ -12,20 +12,6 @@ namespace sdpa_ext::tile {
 template <class Element>
 constexpr float kLargestOffset = sizeof(Element) == 4 ? 16.f : 256.f;
 
-// exp2(x * factor - offset) without the special function unit, with a relative error of 1e-4.
-// What is too large, and NaN, give 2^127 or more.
-SDPA_DEVICE float exp2_by_polynomial(float x, float factor, float offset) {
-  // The exponent's distance below 128, in units of 255, so that saturation clamps it.
-  const float depth = ptx::fma_saturated(x, factor * (-1.f / 255.f), (128.f + offset) * (1.f / 255.f));
-  // Leaves the exponent's whole part in the low nine bits.
-  constexpr float kRounder = 0x1.8p23f + 128.f;
-  const float whole = fmaf(depth, -255.f, kRounder);
-  const float f = fmaf(depth, -255.f, __fsub_rn(kRounder, whole));
-  // A minimax cubic for 2^f on |f| <= 1/2, exact at 0.
-  const float power = fmaf(fmaf(fmaf(0.05500895f, f, 0.24221101f), f, 0.69328293f), f, 1.f);
-  return __int_as_float(__float_as_int(power) + (__float_as_int(whole) << 23));
-}
-
 struct RowResult {
   float gain;  // Turns the accumulated row into the output.
   RowStatistics statistics;
@@ -59,34 +45,49 @@ class OnlineSoftmax {
     return moved;
   }
 
-  // Tries the present shifts without looking at the scores, which it leaves as they are, and
-  // passes the weights to use(). If their sum shows one to be too large, it returns false for the
-  // whole warp, and the tile must be given to `advance_moving`. Where the special function unit is
-  // the limit, every kPolynomialEvery-th exponential can avoid it.
-  template <int kPolynomialEvery, int kColumns, class Use>
-  SDPA_DEVICE bool try_advance(const Fragment<kColumns>& scores, Use use) {
-    constexpr float kLargestSum = std::is_same_v<Element, __half> ? 0x1p14f : 0x1p24f;
-    const float factor = scale_ * kLog2E;
-    const float offset[2] = {shift_[0] * kLog2E, shift_[1] * kLog2E};
-    float sum[2] = {-0.f, -0.f};
-    Fragment<kColumns> weights = scores;
-    weights.for_each([&](float& x, int half, int slot) {
-      const bool by_polynomial = kPolynomialEvery > 0 && (slot + 1) % greater(kPolynomialEvery, 1) == 0;
-      x = by_polynomial ? exp2_by_polynomial(x, factor, offset[half]) : ptx::exp2(x * factor - offset[half]);
-      sum[half] += x;
-    });
-    use(weights);
-    const bool small_offsets = fmaxf(fabsf(offset[0]), fabsf(offset[1])) < kLargestOffset<Element>;
-    if (!__all_sync(kWholeWarp, small_offsets && sum[0] + sum[1] <= kLargestSum)) return false;
-    sum_[0] += sum[0];
-    sum_[1] += sum[1];
-    return true;
-  }
-
+  // The same, always moving the shifts to the rows' maxima.
   template <int kColumns>
   SDPA_DEVICE void advance_moving(Fragment<kColumns>& scores, float (&correction)[2]) {
     advance<true>(scores, correction);
   }
+
+  // A faster way through a tile, which takes no maximum and leaves the scores as they are. It
+  // trusts the present shifts, and learns from the weights' sum whether they served. If they did
+  // not, the tile must go to `advance_moving`.
+  class Attempt {
+   public:
+    SDPA_DEVICE explicit Attempt(OnlineSoftmax& softmax) : softmax_(softmax) {}
+
+    // The weights of kCount columns from kFirst on.
+    template <int kFirst, int kCount, int kColumns>
+    SDPA_DEVICE Fragment<kCount> weigh(const Fragment<kColumns>& scores) {
+      const float factor = softmax_.scale_ * kLog2E;
+      Fragment<kCount> weights;
+      weights.for_each([&](float& x, int half, int slot) {
+        x = ptx::exp2(scores(half, kFirst / 4 + slot) * factor - offset(half));
+        sum_[half] += x;
+      });
+      return weights;
+    }
+
+    // The whole warp agrees. Infinities and NaN fail.
+    SDPA_DEVICE bool holds() const {
+      constexpr float kLargestSum = std::is_same_v<Element, __half> ? 0x1p14f : 0x1p24f;
+      const bool small = fmaxf(fabsf(offset(0)), fabsf(offset(1))) < kLargestOffset<Element>;
+      return __all_sync(kWholeWarp, small && sum_[0] + sum_[1] <= kLargestSum);
+    }
+
+    SDPA_DEVICE void accept() const {
+      softmax_.sum_[0] += sum_[0];
+      softmax_.sum_[1] += sum_[1];
+    }
+
+   private:
+    SDPA_DEVICE float offset(int half) const { return softmax_.shift_[half] * kLog2E; }
+
+    OnlineSoftmax& softmax_;
+    float sum_[2] = {-0.f, -0.f};
+  };
 
   // `sink` is one more score, with no value; -inf for none.
   SDPA_DEVICE RowResult finish(int half, float sink = -kInfinity) const {
@@ -104,8 +105,6 @@ class OnlineSoftmax {
   }
 
  private:
-  
-
   // Whether the present shifts serve the lane's scores. Read as integers, floats order rightly
   // against zero and above, and Hopper takes the maximum of three integers in one instruction.
   template <int kColumns>
@@ -133,7 +132,6 @@ class OnlineSoftmax {
     float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      
       largest[half] = fmaxf(shift_[half], __fmul_rn(quad_max(largest[half]), scale_));
       shift[half] = largest[half] == -kInfinity ? 0.f : largest[half];
       correction[half] = ptx::exp2((shift_[half] - shift[half]) * kLog2E);
