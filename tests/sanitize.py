@@ -27,7 +27,7 @@ import tuning_table
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 TUNING_TABLE = Path(tuning_table.__file__).with_name("tuning.txt")
-EFFICIENT_DIMS = (32, 64, 128, 256, 512)
+EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
 
 
@@ -60,6 +60,8 @@ def calls_for_flash_rows():
             case = case.but(queries=49, keys=56)
         elif "short" not in key.traits and any("short" in rival.traits for rival in rivals):
             case = case.but(queries=2100, heads=1)
+        elif "fits_128" not in key.traits:
+            case = case.but(queries=333)
         if "few_keys" in key.traits:
             case = case.but(keys=56)
         multiprocessors = 0 if "small" in key.traits else 2

@@ -11,7 +11,7 @@ using namespace sdpa_ext;
 
 namespace {
 
-constexpr Hardware kH100{90, 132, 227 << 10, 50 << 20};
+constexpr int kBlocks = 132;
 
 // The tiles of a causal problem, in which tile t takes t + 1 units of time.
 Workload causal_work(int batch, int heads, int tiles) {
@@ -19,13 +19,12 @@ Workload causal_work(int batch, int heads, int tiles) {
   work.batch = batch;
   work.heads = heads;
   work.tiles = tiles;
-  work.plane_bytes = int64_t{tiles} * 65536;
   work.uneven = work.last_tile_first = true;
   return work;
 }
 
-void check_each_tile_is_taken_once(const Workload& work, const Hardware& hardware) {
-  const Schedule schedule = plan_schedule(work, hardware);
+void check_tickets(const Workload& work, int blocks) {
+  const Schedule schedule = plan_schedule(work, blocks);
   CHECK(schedule.size() == work.batch * work.heads * work.tiles);
   std::vector<bool> taken(schedule.size());
   for (int ticket = 0; ticket < schedule.size(); ++ticket) {
@@ -35,6 +34,10 @@ void check_each_tile_is_taken_once(const Workload& work, const Hardware& hardwar
     const int index = (at.batch * work.heads + at.head) * work.tiles + at.tile;
     CHECK(!taken[index], work.batch, work.heads, work.tiles, ticket);
     taken[index] = true;
+    const WorkPosition again = schedule.in_plane(at.plane, at.tile);
+    CHECK(again.batch == at.batch && again.head == at.head, ticket);
+    CHECK(at.plane < schedule.planes_begun(ticket + 1), ticket);
+    CHECK(schedule.planes_begun(ticket + 1) <= schedule.planes, ticket);
   }
 }
 
@@ -43,17 +46,15 @@ void check_each_tile_is_taken_once(const Workload& work, const Hardware& hardwar
 TEST(each_tile_is_taken_once) {
   for (int batch : {1, 2, 7}) {
     for (int heads : {1, 3, 32}) {
-      for (int tiles : {1, 2, 13, 64}) {
-        for (int64_t bytes : {int64_t{1}, int64_t{3} << 20, int64_t{1} << 40}) {
-          for (int flags = 0; flags < 8; ++flags) {
-            Workload work = causal_work(batch, heads, tiles);
-            work.plane_bytes = bytes;
-            work.uneven = flags & 1;
-            work.last_tile_first = flags & 2;
-            work.heads_outermost = flags & 4;
-            check_each_tile_is_taken_once(work, kH100);
-            check_each_tile_is_taken_once(work, {90, 1, kH100.shared_memory, 0});
-          }
+      for (int tiles : {1, 2, 13, 64, 300}) {
+        for (int flags = 0; flags < 16; ++flags) {
+          Workload work = causal_work(batch, heads, tiles);
+          work.uneven = flags & 1;
+          work.last_tile_first = flags & 2;
+          work.heads_outermost = flags & 4;
+          work.all_in_groups = flags & 8;
+          check_tickets(work, kBlocks);
+          check_tickets(work, 1);
         }
       }
     }
@@ -61,8 +62,7 @@ TEST(each_tile_is_taken_once) {
 }
 
 TEST(the_largest_schedule_ends_at_the_last_plane) {
-  const Workload work = causal_work(65535, 1024, 32);
-  const Schedule schedule = plan_schedule(work, kH100);
+  const Schedule schedule = plan_schedule(causal_work(65535, 1024, 32), kBlocks);
   const WorkPosition last = schedule.position(schedule.size() - 1);
   CHECK(last.batch == 65534 && last.head == 1023 && last.tile == 0, last.batch, last.head);
 }
@@ -71,7 +71,7 @@ TEST(heads_outermost_keeps_a_head_until_the_batch_is_done) {
   Workload work = causal_work(5, 3, 4);
   work.uneven = false;
   work.heads_outermost = true;
-  const Schedule schedule = plan_schedule(work, kH100);
+  const Schedule schedule = plan_schedule(work, kBlocks);
   for (int ticket = 0; ticket < schedule.size(); ++ticket) {
     CHECK(schedule.position(ticket).head == ticket / (5 * 4), ticket);
   }
@@ -81,19 +81,30 @@ TEST(heads_outermost_keeps_a_head_until_the_batch_is_done) {
 TEST(causal_work_ends_evenly) {
   for (int planes : {8, 32, 100, 256}) {
     for (int tiles : {8, 64, 256}) {
-      const Schedule schedule = plan_schedule(causal_work(1, planes, tiles), kH100);
-      std::priority_queue<int, std::vector<int>, std::greater<>> free_at(
-          {}, std::vector<int>(kH100.multiprocessors));
-      int end = 0;
-      for (int ticket = 0; ticket < schedule.size(); ++ticket) {
-        const int finish = free_at.top() + schedule.position(ticket).tile + 1;
-        free_at.pop();
-        free_at.push(finish);
-        end = std::max(end, finish);
+      for (bool all_in_groups : {false, true}) {
+        Workload work = causal_work(1, planes, tiles);
+        work.all_in_groups = all_in_groups;
+        const Schedule schedule = plan_schedule(work, kBlocks);
+        std::priority_queue<int, std::vector<int>, std::greater<>> free_at(
+            {}, std::vector<int>(kBlocks));
+        int end = 0;
+        for (int ticket = 0; ticket < schedule.size(); ++ticket) {
+          const int finish = free_at.top() + schedule.position(ticket).tile + 1;
+          free_at.pop();
+          free_at.push(finish);
+          end = std::max(end, finish);
+        }
+        const int total = planes * tiles * (tiles + 1) / 2;
+        const int least = std::max(ceil_div(total, kBlocks), tiles);
+        CHECK(end <= 1.1 * least, planes, tiles, all_in_groups, end, least);
       }
-      const int total = planes * tiles * (tiles + 1) / 2;
-      const int least = std::max(ceil_div(total, kH100.multiprocessors), tiles);
-      CHECK(end <= 1.1 * least, planes, tiles, end, least);
     }
   }
+}
+
+TEST(only_tiles_too_few_for_the_chip_are_shared) {
+  CHECK(choose_shares(2048, 16, false, kBlocks) == 1);
+  CHECK(choose_shares(8, 1, false, kBlocks) == 1);
+  const int shares = choose_shares(8, 512, false, kBlocks);
+  CHECK(8 * shares > kBlocks / 2 && shares <= 64, shares);
 }

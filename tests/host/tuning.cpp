@@ -33,9 +33,9 @@ Problem problem_of(int queries, int keys, int head_dim = 64, int value_dim = 64)
 
 // The same in any order of the table, so that tables can be merged.
 std::string chosen(std::vector<Row> rows, const Problem& problem,
-                   VariantName variant = VariantName::Plain) {
+                   VariantName variant = VariantName::Plain, bool small = false) {
   const auto find = [&] {
-    const Row* found = find_row(rows, problem, variant);
+    const Row* found = find_row(rows, problem, variant, small);
     return found == nullptr ? "none" : found->name;
   };
   const std::string name = find();
@@ -86,7 +86,21 @@ TEST(a_row_needs_all_of_its_traits) {
   CHECK(chosen(rows, problem) == "both");
 }
 
-TEST(width_outweighs_traits) {
+TEST(lengths_that_suit_tiles_of_128_get_them) {
+  const std::vector rows = {row("any", 64, 64), row("128", 64, 64, kFits128)};
+  for (int length : {128, 197, 256, 577}) CHECK(chosen(rows, problem_of(length, length)) == "128");
+  for (int length : {192, 333, 1024}) CHECK(chosen(rows, problem_of(length, length)) == "any");
+}
+
+TEST(rows_for_small_and_tiny_problems_outweigh_width) {
+  const std::vector rows = {row("48", 48, 48), row("small", 64, 64, kSmall),
+                            row("tiny", 64, 64, kTiny)};
+  CHECK(chosen(rows, problem_of(512, 512, 32, 32)) == "48");
+  CHECK(chosen(rows, problem_of(512, 512, 32, 32), VariantName::Plain, true) == "small");
+  CHECK(chosen(rows, problem_of(49, 49, 32, 32), VariantName::Plain, true) == "tiny");
+}
+
+TEST(width_outweighs_other_traits) {
   const std::vector rows = {row("64", 64, 64), row("short 128", 128, 128, kShort)};
   CHECK(chosen(rows, problem_of(512, 512)) == "64");
 }

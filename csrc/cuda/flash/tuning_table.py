@@ -69,6 +69,10 @@ def parse_row(line: str) -> Row | None:
     words = line.partition("#")[0].split()
     if not words:
         return None
+    if len(words) < 7 or not (words[4].isdigit() and words[5].isdigit()):
+        raise ValueError(f"a row starts with the seven words of its key: {line.strip()}")
+    if not all(word.partition("=")[2].isdigit() for word in words[7:]):
+        raise ValueError(f"a setting is written name=number: {line.strip()}")
     architecture, dtype, direction, variant, head_dim, value_dim, kind, *settings = words
     key = Key(architecture, dtype, direction, variant, int(head_dim), int(value_dim), kind)
     row = Row(key, {name: int(value) for name, value in (word.split("=") for word in settings)})
