@@ -79,7 +79,7 @@ def calls_for_efficient_shapes():
             for case in (plain, biased.but(softcap=5.0, alibi=True, dropout=0.1)):
                 case = case.but(dtype=dtype, head_dim=head_dim)
                 yield Call("efficient", case)
-                if head_dim >= 128:
+                if head_dim >= 128 or (dtype, head_dim) == (FP32, 64):
                     yield Call("efficient", case, shared_memory=SMALL_SHARED_MEMORY)
 
 
@@ -110,6 +110,12 @@ def calls_for_passes_around_the_kernels():
         for dtype in dtypes:
             yield from (Call(backend, case.but(dtype=dtype)) for case in cases)
             yield Call(backend, Case(dtype, causal=True), lengths=(130, 0, 19, 200))
+    # Blocks share a long band of the mask, and float16's finfo.min needs a bound on the scores.
+    band = Case(batch=1, heads=1, queries=100, keys=3200)
+    for float32 in (False, True):
+        yield Call("flash", band.but(mask=Mask("min", "padding", "11LS", float32=float32)))
+    large = Case(FP16, batch=1, heads=16, head_dim=256, queries=1280, keys=1280)
+    yield Call("flash", large.but(mask=Mask("min", "documents", "11LS")))
 
 
 def all_calls():
@@ -169,7 +175,9 @@ def command_for(tool, shard, shards, match):
     worker = [sys.executable, __file__, "--match", match, "--worker", tool, str(shard), str(shards)]
     if tool == "coverage":
         return worker
-    options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "20"]
+    options = ["--tool", tool, "--error-exitcode", "1", "--show-backtrace", "no"]
+    if tool == "initcheck":  # It does not see what TMA stores. The other tools' runs check results.
+        options += ["--check-api-memory-access", "no"]
     if tool == "memcheck":  # PyTorch probes the driver with calls that it expects to fail.
         options += ["--report-api-errors", "no"]
     if tool != "initcheck":  # That one must see every kernel that writes.
@@ -218,6 +226,8 @@ def main():
 
     tool, shard, shards = options.worker
     calls = [call for call in all_calls() if re.search(options.match, str(call))]
+    torch.autograd.set_multithreading_enabled(False)  # Or a slow free can outlive the interpreter.
+    _C.poison_allocations(tool != "initcheck")  # An element that is not written stays NaN.
     if tool == "coverage":
         return check_coverage(calls)
     for call in calls[int(shard) :: int(shards)]:

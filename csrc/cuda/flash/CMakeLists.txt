@@ -14,4 +14,9 @@ execute_process(
 
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 sdpa_ext_add_kernels(flash_kernels SOURCES ${sources} ${generated_sources} ARCHITECTURES 90a)
+option(SDPA_EXT_SANITIZE "Make the flash kernels' synchronisation visible to racecheck" OFF)
+if(SDPA_EXT_SANITIZE)
+  target_compile_definitions(flash_kernels PRIVATE SDPA_EXT_SANITIZE)
+  target_compile_options(flash_kernels PRIVATE -lineinfo)
+endif()
 target_include_directories(flash_kernels PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")

@@ -105,7 +105,7 @@ struct BackwardArguments {
   Chores chores;
   MaskGradient mask_gradient;
   Splits splits;
-  int skew;
+
   WorkQueue queue;
 };
 

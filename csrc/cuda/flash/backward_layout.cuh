@@ -122,13 +122,13 @@ struct BackwardShared {
   uint32_t ending;  // Set in the last round of tickets.
 
   SDPA_DEVICE void initialize() {
-    key_ring.initialize(1, kWarps);
-    value_ring.initialize(1, kWarps);
-    query_ring.initialize(1, kWarps);
-    grad_out_ring.initialize(1, kWarps);
-    if constexpr (kHasMask) mask_ring.initialize(1, kWarps);
+    key_ring.initialize(0, kWarps);
+    value_ring.initialize(0, kWarps);
+    query_ring.initialize(0, kWarps);
+    grad_out_ring.initialize(0, kWarps);
+    if constexpr (kHasMask) mask_ring.initialize(0, kWarps);
     grad_score_ring.initialize(kWarps, kWarps);
-    for (int i = 0; i < Config::kWarpgroups; ++i) outbox_rings[i].initialize(4, 1);
+    for (int i = 0; i < Config::kWarpgroups; ++i) outbox_rings[i].initialize(4, 0);
     ending = 0;
   }
 };

@@ -44,18 +44,14 @@ class BackwardProducer {
  private:
   // A work's steps in order: through the query tiles, and at each of them through the heads.
   struct Route {
-    Interval tiles;
-    int start;  // The tile of the first step. The route goes round from there.
-    int direction;
+    int steps;
     int first_head;
+    int first_tile;
+    int direction;
     const Divisor& heads;
 
-    SDPA_DEVICE int steps() const { return tiles.size() * heads.value(); }
     SDPA_DEVICE int head(int step) const { return first_head + step % heads; }
-    SDPA_DEVICE int tile(int step) const {
-      const int tile = start + step / heads * direction;
-      return tile < tiles.end ? tile : tile - tiles.size();
-    }
+    SDPA_DEVICE int tile(int step) const { return first_tile + step / heads * direction; }
   };
 
   SDPA_DEVICE Route route_of(const BackwardWork& work, int part) const {
@@ -68,16 +64,9 @@ class BackwardProducer {
     tiles.end = lesser(tiles.begin + share, tiles.end);
     const int heads = splits.heads_in_each.value();
     const int first_head = (work.kv_head * splits.of_heads + split / splits.of_queries) * heads;
-    const WorkQueue& queue = arguments_.queue;
-    if (queue.taken == nullptr) {
-      // Even tiles run in lockstep, and would all add to the same sums at once.
-      const int start =
-          tiles.begin + uint32_t(part * arguments_.skew) % uint32_t(greater(tiles.size(), 1));
-      return {tiles, start, 1, first_head, splits.heads_in_each};
-    }
-    const bool backwards = queue.schedule.starts_with_its_plane(work.plane, part);
-    return {tiles, backwards ? tiles.end - 1 : tiles.begin, backwards ? -1 : 1, first_head,
-            splits.heads_in_each};
+    const bool backwards = arguments_.queue.schedule.starts_with_its_plane(work.plane, part);
+    return {tiles.size() * heads, first_head, backwards ? tiles.end - 1 : tiles.begin,
+            backwards ? -1 : 1, splits.heads_in_each};
   }
 
   // A tile that they began now could outlast the consumers.
@@ -95,7 +84,7 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void produce(BackwardWork work, const Route& route) {
-    TileWalk<kHasMask> walk({0, route.steps()});
+    TileWalk<kHasMask> walk({0, route.steps});
     const auto coverage = [&](int step) {
       const int first_query = route.tile(step) * kQueries;
       return coverage_of(arguments_.mask, problem_, work.sequence, work.batch, route.head(step),

@@ -74,13 +74,11 @@ class ForwardConsumer {
     finish_scores<1>(scores);
     complete_scores(scores);
     if (!attempt_softmax(scores)) [[unlikely]] {
-      finish_product<0>(output_);
       float correction[2];
       softmax_.advance_moving(scores, correction);
       output_.scale_rows(correction);
       weights_ = to_operand(scores);
     }
-    shared_.value_ring.release(steps_ - 1);
     end_step();
   }
 
@@ -94,6 +92,7 @@ class ForwardConsumer {
     finish_softmax(gain);
     finish_scores<1>(scores);
     start_softmax(scores);
+
     finish_output();
     weights_ = to_operand(scores);
     store_output(gain);
@@ -163,7 +162,7 @@ class ForwardConsumer {
     shared_.value_ring.release(steps_ - 1);
   }
 
-  // Applies all that comes between the product and the softmax.
+  // Applies all that comes between the product and the softmax, but for visibility.
   SDPA_DEVICE void complete_scores(Scores& scores) {
     const ForwardWork& work = shared_.work[works_];
     float scale = problem_.scale;  // What the scores still lack.
@@ -181,41 +180,45 @@ class ForwardConsumer {
         scale = 1.f;
       }
     }
-    if (step_.flags.on_edge(turns_.warpgroup)) [[unlikely]] {
-      tile::hide_invisible(scores, place(), work.sequence);
-    }
+
     softmax_.set_scale(scale);
   }
 
   SDPA_DEVICE void start_softmax(Scores& scores) {
     softmax_ = Softmax();
     complete_scores(scores);
+    visible_part<0, Config::kKeys>(scores);
     float correction[2];
     softmax_.advance_moving(scores, correction);
   }
 
   // The output's product reads the last weights from registers, so the new ones cannot take their
   // place until it ends. The first kEarlyKeys are made meanwhile, and set aside.
-  SDPA_DEVICE bool attempt_softmax(const Scores& scores) {
+  SDPA_DEVICE bool attempt_softmax(Scores& scores) {
     constexpr int kEarly = Config::kEarlyKeys;
+    constexpr int kLate = Config::kKeys - kEarly;
     typename Softmax::Attempt attempt(softmax_);
-    if constexpr (kEarly > 0) {
-      const auto early = to_operand(attempt.template weigh<0, kEarly>(scores));
-      // The branch also keeps ptxas from moving the wait above these exponentials.
-      if (!attempt.holds()) [[unlikely]]
-        return false;
-      finish_product<0>(output_);
-      weights_.insert(0, early);
-    } else {
-      finish_product<0>(output_);
-    }
-    weights_.insert(
-        kEarly, to_operand(attempt.template weigh<kEarly, Config::kKeys - kEarly>(scores), kEarly));
+    tile::Operand<greater(kEarly, 16)> early;
+    if constexpr (kEarly > 0) early = to_operand(attempt.weigh(visible_part<0, kEarly>(scores)));
+    // The branch in here also keeps ptxas from moving the wait above those exponentials.
+    const auto late = visible_part<kEarly, kLate>(scores);
+    finish_output();
+#pragma unroll
+    for (int i = 0; i < kEarly / 4; ++i) weights_.pairs[i] = ptx::real_copy(early.pairs[i]);
+    weights_.insert(kEarly, to_operand(attempt.weigh(late), kEarly));
     ptx::pin(weights_.pairs);
-    if (!attempt.holds()) [[unlikely]]
-      return false;
-    attempt.accept();
-    return true;
+    return attempt.accept();
+  }
+
+  // Hides what the queries do not see among kCount keys from kFirst on, and returns their scores.
+  template <int kFirst, int kCount>
+  SDPA_DEVICE tile::Fragment<kCount> visible_part(Scores& scores) const {
+    auto part = scores.template part<kCount>(kFirst);
+    if (step_.flags.on_edge(turns_.warpgroup)) [[unlikely]] {
+      tile::hide_invisible(part, place(kFirst), shared_.work[works_].sequence);
+    }
+    scores.insert(kFirst, part);
+    return part;
   }
 
   // Applies dropout to weights that start `first_key` into the tile, and rounds them.

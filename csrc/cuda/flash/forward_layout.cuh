@@ -59,10 +59,10 @@ struct ForwardShared {
 
   SDPA_DEVICE void initialize() {
     constexpr int kReaders = Config::Warps::kConsumerWarps;
-    query_ring.initialize(1, kReaders);
-    key_ring.initialize(1, kReaders);
-    value_ring.initialize(1, kReaders);
-    if constexpr (kHasMask) mask_ring.initialize(1, kReaders);
+    query_ring.initialize(0, kReaders);
+    key_ring.initialize(0, kReaders);
+    value_ring.initialize(0, kReaders);
+    if constexpr (kHasMask) mask_ring.initialize(0, kReaders);
   }
 };
 

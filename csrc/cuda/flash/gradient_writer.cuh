@@ -70,7 +70,7 @@ class GradientWriter {
     Ring<1>& ring = shared_.outbox_rings[warpgroup()];
     ring.wait_until_empty(parcels_);
     fill();
-    if (warp_ % 4 == 0) shared_.parcels[warpgroup()] = parcel;
+    if (warp_ % 4 == 0 && ptx::elect_one()) shared_.parcels[warpgroup()] = parcel;
     ring.mark_full(parcels_++);
   }
 

@@ -274,7 +274,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   const int blocks = count_blocks(work, kernel.blocks_per_multiprocessor, context.hardware);
   const Counters counters =
       plan_backward_queue(arguments, work, blocks, kernel.does_chores, context);
-  arguments.skew = std::getenv("SKEW") ? std::atoi(std::getenv("SKEW")) : 1;
+
   prepare_backward(arguments, counters, context);
   kernel.launch(arguments, blocks, context);
   finish_backward(arguments, context);

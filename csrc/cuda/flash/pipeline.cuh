@@ -34,6 +34,14 @@ struct Roles {
   }
 };
 
+// One lane arrives for its warp. The compiler leaves out the __syncwarp before it, knowing the warp
+// to be converged, so racecheck cannot see that the other lanes are covered.
+#ifdef SDPA_EXT_SANITIZE
+constexpr int kArrivalsOfWarp = 32;
+#else
+constexpr int kArrivalsOfWarp = 1;
+#endif
+
 // The barriers of kStages buffers that are filled and emptied in turn. Each side counts the items
 // it has handled; item n lives in stage n % kStages. Whole warps call these.
 template <int kStages>
@@ -41,11 +49,11 @@ class Ring {
  public:
   SDPA_DEVICE static uint32_t stage(uint32_t item) { return item % kStages; }
 
-  // One thread calls this.
+  // One thread calls this. A side with no warps is a single thread.
   SDPA_DEVICE void initialize(int writing_warps, int reading_warps) {
     for (int i = 0; i < kStages; ++i) {
-      full_[i].initialize(writing_warps);
-      empty_[i].initialize(reading_warps);
+      full_[i].initialize(greater(writing_warps * kArrivalsOfWarp, 1));
+      empty_[i].initialize(greater(reading_warps * kArrivalsOfWarp, 1));
     }
   }
 
@@ -76,7 +84,7 @@ class Ring {
   SDPA_DEVICE static uint32_t parity(uint32_t item) { return item / kStages % 2; }
   SDPA_DEVICE static void arrive(ptx::Barrier& barrier) {
     __syncwarp();
-    if (ptx::elect_one()) barrier.arrive();
+    if (kArrivalsOfWarp > 1 || ptx::elect_one()) barrier.arrive();
   }
 
   ptx::Barrier full_[kStages];

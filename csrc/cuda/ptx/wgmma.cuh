@@ -42,6 +42,10 @@ SDPA_DEVICE uint32_t pinned(uint32_t value) {
   return value;
 }
 
+// A copy that ptxas cannot merge with its source. Merged into a running product's operand, the
+// source would be written too soon, and ptxas would serialise the products. Grids have no depth.
+SDPA_DEVICE uint32_t real_copy(uint32_t value) { return value * gridDim.z; }
+
 // Keeps the compiler from moving any use of these registers across this point.
 template <int kCount>
 SDPA_DEVICE void pin(float (&registers)[kCount]) {

@@ -44,6 +44,19 @@ struct Fragment {
     for (int i = 0; i < 2 * kSlots; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
 
+  template <int kCount>
+  SDPA_DEVICE Fragment<kCount> part(int first_column) const {
+    Fragment<kCount> part;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) part.values[i] = values[first_column / 2 + i];
+    return part;
+  }
+  template <int kCount>
+  SDPA_DEVICE void insert(int first_column, const Fragment<kCount>& part) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) values[first_column / 2 + i] = part.values[i];
+  }
+
   SDPA_DEVICE void fill(float value) {
     for_each([&](float& x, int, int) { x = value; });
   }

@@ -58,28 +58,26 @@ class OnlineSoftmax {
    public:
     SDPA_DEVICE explicit Attempt(OnlineSoftmax& softmax) : softmax_(softmax) {}
 
-    // The weights of kCount columns from kFirst on.
-    template <int kFirst, int kCount, int kColumns>
-    SDPA_DEVICE Fragment<kCount> weigh(const Fragment<kColumns>& scores) {
+    // The weights of a part of the tile.
+    template <int kColumns>
+    SDPA_DEVICE Fragment<kColumns> weigh(Fragment<kColumns> scores) {
       const float factor = softmax_.scale_ * kLog2E;
-      Fragment<kCount> weights;
-      weights.for_each([&](float& x, int half, int slot) {
-        x = ptx::exp2(scores(half, kFirst / 4 + slot) * factor - offset(half));
+      scores.for_each([&](float& x, int half, int) {
+        x = ptx::exp2(x * factor - offset(half));
         sum_[half] += x;
       });
-      return weights;
+      return scores;
     }
 
-    // The whole warp agrees. Infinities and NaN fail.
-    SDPA_DEVICE bool holds() const {
+    // Counts the weights if the shifts served, on which the whole warp agrees. Infinities and NaN
+    // fail.
+    SDPA_DEVICE bool accept() const {
       constexpr float kLargestSum = std::is_same_v<Element, __half> ? 0x1p14f : 0x1p24f;
       const bool small = fmaxf(fabsf(offset(0)), fabsf(offset(1))) < kLargestOffset<Element>;
-      return __all_sync(kWholeWarp, small && sum_[0] + sum_[1] <= kLargestSum);
-    }
-
-    SDPA_DEVICE void accept() const {
+      if (!__all_sync(kWholeWarp, small && sum_[0] + sum_[1] <= kLargestSum)) return false;
       softmax_.sum_[0] += sum_[0];
       softmax_.sum_[1] += sum_[1];
+      return true;
     }
 
    private:
