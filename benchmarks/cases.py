@@ -125,6 +125,11 @@ GROUPS: dict[str, list[Case]] = {
         Case("random-d64", (8, 16, 1024, 64), mask="random"),
         Case("random-d128", (4, 16, 2048, 128), mask="random"),
     ],
+    "unaligned": [
+        Case("unaligned-t5", (16, 16, 1001, 64), mask="learned"),
+        Case("unaligned-per-sample", (4, 16, 2001, 64), mask="learned_full"),
+        Case("unaligned-documents", (1, 8, 8001, 128), mask="documents"),
+    ],
     "sweep": [
         case
         for head_dim in (64, 128)

@@ -1,7 +1,7 @@
 """Runs compute-sanitizer's tools on calls that reach every compiled kernel.
 
 Exits with 1 if a tool reports anything, or if the extension holds a kernel that no call launched.
-Needs a GPU, and compute-sanitizer and cuobjdump on PATH.
+Needs a GPU, compute-sanitizer and cuobjdump on PATH, and a build with -DSDPA_EXT_SANITIZE=ON.
 """
 
 import argparse

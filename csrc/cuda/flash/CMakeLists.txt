@@ -2,7 +2,8 @@
 set(table "${CMAKE_CURRENT_SOURCE_DIR}/tuning.txt")
 if(DEFINED ENV{SDPA_EXT_TUNING_TABLE})
   set(table "$ENV{SDPA_EXT_TUNING_TABLE}")
-  set_source_files_properties(launch.cu PROPERTIES COMPILE_DEFINITIONS SDPA_EXT_TUNING)
+  set_source_files_properties(forward_launch.cu backward_launch.cu
+    PROPERTIES COMPILE_DEFINITIONS SDPA_EXT_TUNING)
 endif()
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS

@@ -262,8 +262,9 @@ class BackwardConsumer {
   SDPA_DEVICE void finish_grad_query(GradQuery& grad_query) {
     if (stores_grad_scores() && ptx::elect_one()) ptx::wait_for_sources_read<0>();
 #pragma unroll
-    for (int panel = 0; panel < Config::kOwnPanels; ++panel)
+    for (int panel = 0; panel < Config::kOwnPanels; ++panel) {
       finish_product<kLater>(grad_query[panel]);
+    }
   }
 
   SDPA_DEVICE const BackwardWork& work() const { return shared_.work[works_]; }
@@ -291,7 +292,6 @@ class BackwardConsumer {
   GradientWriter<Config> writer_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
-
   uint32_t steps_ = 0;
   uint32_t masks_ = 0;
   StepFlags flags_;

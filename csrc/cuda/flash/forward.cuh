@@ -180,7 +180,6 @@ class ForwardConsumer {
         scale = 1.f;
       }
     }
-
     softmax_.set_scale(scale);
   }
 
@@ -236,7 +235,6 @@ class ForwardConsumer {
     if constexpr (Variant::kMask) {
       if (reads_mask_tile()) shared_.mask_ring.release(masks_++);
     }
-
     ++steps_;
   }
 

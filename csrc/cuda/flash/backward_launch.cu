@@ -1,59 +1,13 @@
-// Plans a flash call on the host: the kernel, its tensor maps, its schedule and its scratch memory.
-#include <climits>
-#include <cstdlib>
-
+// Plans a flash backward on the host: the kernel, its tensor maps, its schedule and its sums.
 #include "cuda/flash/backward_passes.h"
 #include "cuda/flash/mask_source.h"
+#include "cuda/flash/planning.h"
 #include "cuda/flash/row_terms.cuh"
 #include "cuda/flash/tensor_map.h"
 #include "cuda/runtime.cuh"
 
 namespace sdpa_ext::flash {
 namespace {
-
-// Whether tiles of 64 rows would all run at once.
-bool is_small(int64_t planes, int rows, const Hardware& hardware) {
-  return planes * ceil_div(rows, 64) <= hardware.multiprocessors;
-}
-
-template <class Kernel>
-const Kernel& choose_kernel(std::span<const Kernel> kernels, const Problem& problem,
-                            VariantName variant, bool small,
-                            [[maybe_unused]] const char* override_name) {
-#ifdef SDPA_EXT_TUNING
-  // The tuning command names the candidate to run.
-  if (const char* index = std::getenv(override_name)) return kernels[std::atoi(index)];
-#endif
-  const Kernel* kernel = find_row(kernels, problem, variant, small);
-  if (kernel == nullptr) kernel = find_row(kernels, problem, VariantName::General, small);
-  if (kernel == nullptr) {
-    throw std::runtime_error("sdpa_ext: no row of the tuning table serves head dims " +
-                             std::to_string(problem.head_dim) + " and " +
-                             std::to_string(problem.value_dim));
-  }
-  return *kernel;
-}
-
-int checked_count(int64_t tiles) {
-  if (tiles > INT_MAX) {
-    throw std::runtime_error(
-        "sdpa_ext: the flash kernels take at most 2^31 tiles, but this call has " +
-        std::to_string(tiles));
-  }
-  return static_cast<int>(tiles);
-}
-
-// And it is too large for the cache to hold all its heads.
-bool batch_shares_bias(const Problem& problem) {
-  const int64_t scores = int64_t{problem.heads} * problem.query_length * problem.key_length;
-  return problem.has_mask() && problem.mask.batch_stride == 0 && problem.mask.head_stride != 0 &&
-         scores > (2 << 20);
-}
-
-bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
-  return problem.window.bounded() || problem.is_ragged() || problem.key_lengths != nullptr ||
-         mask.summary.cells != nullptr;
-}
 
 bool is_triangle(const Problem& problem) {
   return problem.window.right >= 0 && problem.window.left < 0 && !problem.is_ragged();
@@ -66,11 +20,6 @@ bool overflows_cache(const Problem& problem, int key_tiles, const Hardware& hard
                         problem.query_length * problem.group_size();
   return plane > hardware.l2_cache / 4 ||
          plane * 2 * hardware.multiprocessors / key_tiles > 2 * int64_t{hardware.l2_cache};
-}
-
-int count_blocks(const Workload& work, int blocks_per_multiprocessor, const Hardware& hardware) {
-  const int tickets = checked_count(int64_t{work.batch} * work.heads * work.tiles);
-  return lesser(tickets, hardware.multiprocessors * blocks_per_multiprocessor);
 }
 
 // Fills in the queue and the chores, and returns their counters.
@@ -204,36 +153,6 @@ namespace sdpa_ext::cuda {
 
 using namespace flash;
 
-void flash_forward(const Problem& problem, const Outputs& outputs, Context& context) {
-  const bool small =
-      is_small(int64_t{problem.batch} * problem.heads, problem.query_length, context.hardware);
-  const auto& kernel = choose_kernel(forward_kernels(), problem, variant_for(problem), small,
-                                     "SDPA_EXT_FORWARD_ROW");
-  ForwardArguments arguments{
-      .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, kernel.queries),
-      .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, kernel.keys),
-      .value = make_tensor_map(problem.value, problem.dtype, problem.value_dim, kernel.keys),
-      .mask = prepare_mask(problem, kernel.key.variant, kernel.queries, context),
-      .problem = problem,
-      .outputs = outputs,
-      .group_size = Divisor(problem.group_size())};
-
-  const Workload work{.batch = problem.batch,
-                      .heads = problem.heads,
-                      .tiles = ceil_div(problem.query_length, kernel.queries),
-
-                      .uneven = tiles_are_uneven(problem, arguments.mask),
-                      .last_tile_first = true,
-                      .heads_outermost = batch_shares_bias(problem)};
-  const int blocks = count_blocks(work, kernel.blocks_per_multiprocessor, context.hardware);
-  arguments.queue.schedule = plan_schedule(work, blocks);
-  if (work.uneven && arguments.queue.schedule.size() > blocks) {
-    arguments.queue.taken = context.allocate<uint32_t>(1);
-    fill_with_zeros(arguments.queue.taken, sizeof(uint32_t), context);
-  }
-  kernel.launch(arguments, blocks, context);
-}
-
 void flash_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                     Context& context) {
   const bool by_element =
@@ -265,7 +184,6 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   const Workload work{.batch = problem.batch,
                       .heads = problem.kv_heads,
                       .tiles = key_tiles * arguments.splits.count.value(),
-
                       .uneven = tiles_are_uneven(problem, mask),
                       .last_tile_first = false,
                       .heads_outermost = batch_shares_bias(problem),
