@@ -103,6 +103,8 @@ def calls_for_passes_around_the_kernels():
         Case(mask=Mask(shape="1HLS", gradient=True), keys=43),
         Case(mask=Mask(shape="1HLS", gradient=True, float32=True), keys=43),
         Case(mask=Mask(shape="111S", gradient=True, float32=True)),
+        *(Case(mask=Mask(form, "random"), keys=131, softcap=5.0) for form in ("bool", "bias")),
+        Case(mask=Mask(float32=True, layout="columns")),
         Case(batch=1, heads=4, kv_heads=1, head_dim=40, queries=600, keys=77),
         Case(window=(70, 0), lower_right=True, key_lengths=(130, 0), sinks=True),
     ]

@@ -1,5 +1,7 @@
 """Strides, offsets and what lies around a tensor change no result."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -68,6 +70,29 @@ def test_dims_of_size_one_may_have_any_stride(kernel, route, dtype):
 def test_mask_rows_43_long(kernel, route, dtype, form, layout):
     mask = Mask(form, "random", gradient=form == "bias", layout=layout)
     check(kernel, BASE.but(dtype=dtype, keys=43, mask=mask).arguments(kernel.device), route)
+
+
+@on(*CUDA_KERNELS)
+@pytest.mark.parametrize("head_dim", [8, 128, 256])
+@pytest.mark.parametrize("layout", ["contiguous", "offset3", "odd_rows", "columns"])
+@pytest.mark.parametrize(
+    "mask",
+    [Mask("bool", "random"), Mask(gradient=True), Mask(gradient=True, float32=True)],
+    ids=str,
+)
+def test_unaligned_mask_too_large_to_copy(kernel, dtype, mask, layout, head_dim):
+    length = 203 if head_dim == 8 else 3 * head_dim + 75
+    case = Case(dtype, head_dim, length, length + 2, mask=dataclasses.replace(mask, layout=layout))
+    check(kernel, case.arguments(kernel.device))
+
+
+@on(*CUDA_KERNELS)
+@pytest.mark.parametrize("shape", ["BHLS", "1HLS", "B11S", "BHL1"])
+@pytest.mark.parametrize("form", ["bool", "bias"])
+def test_unaligned_mask_with_other_options(kernel, form, shape):
+    mask = Mask(form, "random", shape, gradient=form == "bias", layout="offset1")
+    case = BASE.but(keys=139, mask=mask, softcap=5.0, dropout=0.1, key_lengths=(101, 139))
+    check(kernel, case.arguments(kernel.device))
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS[1:], "scalar", "one_row"])

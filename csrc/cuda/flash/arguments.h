@@ -18,10 +18,19 @@ struct WorkQueue {
   uint32_t* taken;
 };
 
+// How the mask reaches the consumers.
+enum class MaskRoute : uint8_t {
+  Direct,   // From global memory: its keys are not dense. General variant only.
+  Aligned,  // Pipelined by TMA.
+  Skewed,   // Pipelined by cp.async. General variant only.
+};
+
 struct MaskSource {
-  TensorMap map;  // Set when the mask is pipelined.
+  TensorMap map;  // For the aligned route.
   MaskSummary summary;
-  bool pipelined;
+  MaskRoute route;
+
+  SDPA_HOST_DEVICE bool pipelined() const { return route != MaskRoute::Direct; }
 };
 
 struct ForwardArguments {
@@ -105,7 +114,6 @@ struct BackwardArguments {
   Chores chores;
   MaskGradient mask_gradient;
   Splits splits;
-
   WorkQueue queue;
 };
 

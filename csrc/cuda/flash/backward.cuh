@@ -172,13 +172,15 @@ class BackwardConsumer {
       }
       add_unpipelined_terms<Element>(scores, place(), problem_, work().sequence, work().batch,
                                      shared_.step[steps_].head,
-                                     flags_.reads_mask() && !arguments_.mask.pipelined);
+                                     flags_.reads_mask() && !arguments_.mask.pipelined());
     }
 
     if constexpr (Variant::kMask) {
       if (reads_mask_tile()) {
         shared_.mask_ring.wait_until_full(masks_);
-        add_mask_tile<true>(scores, scale, shared_.mask[masks_], 16 * warp_);
+        shared_.mask[masks_].template add_to<true>(scores, scale, 16 * warp_, arguments_.mask,
+                                                   problem_.mask, work().batch,
+                                                   shared_.step[steps_].head);
         scale = 1.f;
       }
     }
@@ -273,7 +275,7 @@ class BackwardConsumer {
     return {work().first_key + 16 * static_cast<int>(warp_), shared_.step[steps_].first_query};
   }
   SDPA_DEVICE bool reads_mask_tile() const {
-    return flags_.reads_mask() && arguments_.mask.pipelined;
+    return flags_.reads_mask() && arguments_.mask.pipelined();
   }
   SDPA_DEVICE bool stores_grad_scores() const {
     return Variant::kMask && arguments_.mask_gradient.route == MaskGradientRoute::Rows;

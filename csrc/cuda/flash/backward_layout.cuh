@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "cuda/flash/mask_tile.cuh"
 #include "cuda/flash/outbox.cuh"
 #include "cuda/flash/read_ahead.cuh"
 #include "cuda/flash/row_terms.cuh"
@@ -19,7 +20,6 @@ template <class ElementType, class VariantType, class Tuning, Pass kPass>
 struct BackwardConfig : Tuning {
   using Element = ElementType;
   using Variant = VariantType;
-  using MaskElement = std::conditional_t<Variant::kEverything, float, Element>;
 
   static constexpr bool kGradValue = kPass != Pass::QueryAndKey;
   static constexpr bool kGradScores = kPass != Pass::ValueOnly;  // And from them dQ and dK.
@@ -38,7 +38,7 @@ struct BackwardConfig : Tuning {
   using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
   using GradOutTile = SharedTile<Element, Tuning::kQueries, Tuning::kValueDim>;
   using GradScoreTile = SharedTile<Element, Tuning::kQueries, Tuning::kKeys>;
-  using MaskTile = SharedTile<MaskElement, Tuning::kQueries, Tuning::kKeys>;
+  using MaskTile = MaskTileOf<Element, Variant, Tuning::kQueries, Tuning::kKeys>;
 
   // dQ is computed transposed, a panel of the head dim at a time. Warpgroups share out the panels
   // where that is even, and the queries otherwise.

@@ -39,6 +39,7 @@ class BackwardProducer {
     }
     stop_chores();
     shared_.key_ring.fill(works_, 0, [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
+    if constexpr (Config::Variant::kEverything) ptx::finish_copies();  // Of the mask.
   }
 
  private:
@@ -172,11 +173,10 @@ class BackwardProducer {
       }
     });
     if constexpr (kHasMask) {
-      if (visit.reads_mask && arguments_.mask.pipelined) {
-        shared_.mask_ring.fill(
-            masks_++, Config::MaskTile::kBytes, [&](int stage, ptx::Barrier& full) {
-              shared_.mask[stage].load_keys(arguments_.mask.map, rows, work.first_key, full);
-            });
+      if (visit.reads_mask && arguments_.mask.pipelined()) {
+        shared_.mask[masks_].load(shared_.mask_ring, masks_, arguments_.mask, problem_.mask,
+                                  {rows, {work.first_key, work.sequence.key_length}});
+        ++masks_;
       }
     }
     shared_.grad_out_ring.fill(steps_++, Config::GradOutTile::bytes_of(arguments_.grad_out),
@@ -189,7 +189,6 @@ class BackwardProducer {
   const Problem& problem_;
   BackwardShared<Config>& shared_;
   uint32_t works_ = 0;
-
   uint32_t steps_ = 0;
   uint32_t masks_ = 0;
 };

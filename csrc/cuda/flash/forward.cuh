@@ -171,12 +171,13 @@ class ForwardConsumer {
       scale = 1.f;
       add_unpipelined_terms<Element>(scores, place(), problem_, work.sequence, work.batch,
                                      work.head,
-                                     step_.flags.reads_mask() && !arguments_.mask.pipelined);
+                                     step_.flags.reads_mask() && !arguments_.mask.pipelined());
     }
     if constexpr (Variant::kMask) {
       if (reads_mask_tile()) {
         shared_.mask_ring.wait_until_full(masks_);
-        add_mask_tile<false>(scores, scale, shared_.mask[masks_], 16 * warp_);
+        shared_.mask[masks_].template add_to<false>(scores, scale, 16 * warp_, arguments_.mask,
+                                                    problem_.mask, work.batch, work.head);
         scale = 1.f;
       }
     }
@@ -239,7 +240,7 @@ class ForwardConsumer {
   }
 
   SDPA_DEVICE bool reads_mask_tile() const {
-    return step_.flags.reads_mask() && arguments_.mask.pipelined;
+    return step_.flags.reads_mask() && arguments_.mask.pipelined();
   }
   SDPA_DEVICE tile::Placement<false> place(int first_key = 0) const {
     return {shared_.work[works_].first_query + 16 * warp_, step_.first_key + first_key};

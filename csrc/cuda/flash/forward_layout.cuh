@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "cuda/flash/mask_tile.cuh"
 #include "cuda/flash/variant.cuh"
 
 namespace sdpa_ext::flash {
@@ -11,7 +12,6 @@ template <class ElementType, class VariantType, class Tuning>
 struct ForwardConfig : Tuning {
   using Element = ElementType;
   using Variant = VariantType;
-  using MaskElement = std::conditional_t<Variant::kEverything, float, Element>;
 
   static constexpr int kWarpgroups = Tuning::kQueries / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
@@ -19,7 +19,7 @@ struct ForwardConfig : Tuning {
   using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
   using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
   using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
-  using MaskTile = SharedTile<MaskElement, Tuning::kQueries, Tuning::kKeys>;
+  using MaskTile = MaskTileOf<Element, Variant, Tuning::kQueries, Tuning::kKeys>;
 };
 
 // A tile of queries. It has at least one step.

@@ -29,6 +29,7 @@ class ForwardProducer {
     load_delayed_value();
     shared_.query_ring.fill(works_, 0,
                             [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
+    if constexpr (Config::Variant::kEverything) ptx::finish_copies();  // Of the mask.
   }
 
  private:
@@ -92,12 +93,10 @@ class ForwardProducer {
                             shared_.step[stage] = {keys.begin, flags};
                           });
     if constexpr (kHasMask) {
-      if (visit.reads_mask && arguments_.mask.pipelined) {
-        shared_.mask_ring.fill(masks_++, Config::MaskTile::kBytes,
-                               [&](int stage, ptx::Barrier& full) {
-                                 shared_.mask[stage].load_keys(arguments_.mask.map,
-                                                               query_rows(work), keys.begin, full);
-                               });
+      if (visit.reads_mask && arguments_.mask.pipelined()) {
+        shared_.mask[masks_].load(shared_.mask_ring, masks_, arguments_.mask, problem_.mask,
+                                  {query_rows(work), {keys.begin, sequence.key_length}});
+        ++masks_;
       }
     }
     load_delayed_value();

@@ -64,19 +64,15 @@ __global__ void __launch_bounds__(kThreads)
   *reinterpret_cast<decltype(group)*>(padded + first) = group;
 }
 
-ScoreTensor padded_copy(const Problem& problem, DType dtype, cuda::Context& context) {
+ScoreTensor padded_copy(const Problem& problem, cuda::Context& context) {
+  const DType dtype = problem.dtype;
   const PaddedShape shape(problem);
   void* data = context.allocate_bytes(shape.size() * size_of(dtype));
-  const auto copy = [&]<class Element>() {
+  with_element(dtype, [&]<class Element>() {
     const dim3 blocks(ceil_div<int64_t>(shape.size() / 8, kThreads));
     cuda::launch<pad_mask_kernel<Element>>({blocks, kThreads}, context, problem.mask, shape,
                                            problem.key_length, static_cast<Element*>(data));
-  };
-  if (dtype == DType::Float32) {
-    copy.operator()<float>();
-  } else {
-    with_element(dtype, copy);
-  }
+  });
   const int64_t plane = int64_t{shape.queries} * shape.keys;
   return {data,
           dtype,
@@ -86,10 +82,15 @@ ScoreTensor padded_copy(const Problem& problem, DType dtype, cuda::Context& cont
           1};
 }
 
-bool can_pipeline(const Problem& problem, DType dtype) {
+bool suits_bias_variant(const Problem& problem) {
   const ScoreTensor& mask = problem.mask;
-  return (mask.dtype == dtype || mask.dtype == DType::Bool) &&
+  return (mask.dtype == problem.dtype || mask.dtype == DType::Bool) &&
          (tma_can_read(mask) || is_small(problem));
+}
+
+MaskRoute general_route(const ScoreTensor& mask) {
+  if (mask.dtype == DType::Float32 && tma_can_read(mask)) return MaskRoute::Aligned;
+  return mask.key_stride == 1 ? MaskRoute::Skewed : MaskRoute::Direct;
 }
 
 }  // namespace
@@ -97,7 +98,7 @@ bool can_pipeline(const Problem& problem, DType dtype) {
 VariantName variant_for(const Problem& problem) {
   const bool unusual = problem.softcap != 0.f || problem.alibi_slopes != nullptr ||
                        !(problem.scale > 1e-20f && problem.scale < 1e20f);
-  if (unusual || (problem.has_mask() && !can_pipeline(problem, problem.dtype))) {
+  if (unusual || (problem.has_mask() && !suits_bias_variant(problem))) {
     return VariantName::General;
   }
   if (problem.has_dropout()) return VariantName::Dropout;
@@ -109,13 +110,12 @@ MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_qu
   MaskSource source{};
   if (!problem.has_mask()) return source;
   source.summary = cuda::summarize_mask(problem, context);
-  const DType dtype = variant == VariantName::General ? DType::Float32 : problem.dtype;
-  source.pipelined = can_pipeline(problem, dtype);
-  if (source.pipelined) {
+  source.route = variant == VariantName::General ? general_route(problem.mask) : MaskRoute::Aligned;
+  if (source.route == MaskRoute::Aligned) {
     const bool copied = !tma_can_read(problem.mask);
-    const ScoreTensor mask = copied ? padded_copy(problem, dtype, context) : problem.mask;
+    const ScoreTensor mask = copied ? padded_copy(problem, context) : problem.mask;
     source.map = make_tensor_map(
-        {mask.data, mask.batch_stride, mask.head_stride, mask.query_stride}, dtype,
+        {mask.data, mask.batch_stride, mask.head_stride, mask.query_stride}, mask.dtype,
         copied ? PaddedShape(problem).keys : problem.key_length, tile_queries, Columns::Keys);
   }
   return source;

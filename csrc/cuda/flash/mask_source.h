@@ -8,8 +8,8 @@ namespace sdpa_ext::flash {
 // The leanest variant that serves the problem.
 VariantName variant_for(const Problem&);
 
-// Scans the mask, and describes it to TMA where the variant can pipeline it. A small mask that TMA
-// cannot read as it is (bool, or with unaligned rows) is first rewritten into scratch memory.
+// Scans the mask, and chooses its route. The variants that have only TMA first rewrite a bool or
+// misaligned mask into scratch memory; they are chosen only if it is small.
 MaskSource prepare_mask(const Problem&, VariantName, int tile_queries, cuda::Context&);
 
 }  // namespace sdpa_ext::flash

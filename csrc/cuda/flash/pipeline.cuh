@@ -80,6 +80,16 @@ class Ring {
     __syncwarp();
   }
 
+  // Likewise, but every lane calls start(), which starts copies by cp.async.
+  template <class Start>
+  SDPA_DEVICE void fill_by_copies(uint32_t item, Start start) {
+    wait_until_empty(item);
+    start();
+    full_[stage(item)].expect_copies();
+    __syncwarp();
+    if (ptx::elect_one()) full_[stage(item)].arrive();
+  }
+
  private:
   SDPA_DEVICE static uint32_t parity(uint32_t item) { return item / kStages % 2; }
   SDPA_DEVICE static void arrive(ptx::Barrier& barrier) {

@@ -1,10 +1,7 @@
 // The compiled variants of each kernel, and what they do to a tile's scores.
 #pragma once
 
-#include <type_traits>
-
-#include "cuda/flash/pipeline.cuh"
-#include "cuda/flash/shared_tile.cuh"
+#include "core/tuning.h"
 #include "cuda/tile/scores.cuh"
 
 namespace sdpa_ext::flash {
@@ -17,8 +14,7 @@ struct VariantTraits {
   static constexpr bool kMask = kName >= VariantName::Bias;
   // A branch round dropout would cost registers even when it is not taken.
   static constexpr bool kDropout = kName >= VariantName::Dropout;
-  // Softcap, ALiBi and a scale that is not positive. The pipelined mask is float32, and any other
-  // is read from global memory.
+  // Softcap, ALiBi, a scale that is not positive, and a mask of any dtype and layout.
   static constexpr bool kEverything = kName == VariantName::General;
 
   SDPA_DEVICE static bool drops(const Problem& problem) {
@@ -40,37 +36,6 @@ struct Stages {
 
 template <class T>
 struct Stages<T, 0> {};
-
-// scores = scores * scale + mask, for a warp whose rows start at `first_row` of the tile. When
-// transposed, the warp's rows are keys, and so the tile's columns.
-template <bool kTransposed, class Element, int kQueries, int kKeys, int kColumns>
-SDPA_DEVICE void add_mask_tile(tile::Fragment<kColumns>& scores, float scale,
-                               const SharedTile<Element, kQueries, kKeys>& mask, int first_row) {
-  if constexpr (sizeof(Element) == 2) {
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      const int lane = tile::lane();
-      uint32_t pairs[4];
-      ptx::load_matrices<kTransposed>(
-          pairs, kTransposed
-                     ? mask.transposed_block(column, first_row)
-                     : mask.address() + mask.offset(first_row + lane % 16, column + lane / 16 * 8));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 bias = ptx::unpack<Element>(pairs[i]);
-        float* pair = scores.values + column / 2 + 2 * i;
-        pair[0] = fmaf(pair[0], scale, bias.x);
-        pair[1] = fmaf(pair[1], scale, bias.y);
-      }
-    }
-  } else {
-    const tile::Placement<kTransposed> place{first_row, 0};
-    scores.for_each([&](float& x, int half, int slot) {
-      const uint32_t at = mask.offset(place.query(half, slot), place.key(half, slot));
-      x = fmaf(x, scale, *reinterpret_cast<const float*>(mask.bytes + at));
-    });
-  }
-}
 
 // What the general variant adds to scaled and capped scores, but for a pipelined mask.
 template <class Element, int kColumns, bool kTransposed>

@@ -24,6 +24,13 @@ SDPA_DEVICE void copy_async_or_zero(uint32_t destination, const void* source, bo
       : "memory");
 }
 
+// Copies the first `present` of 16 aligned bytes, and writes zeros for the rest.
+SDPA_DEVICE void copy_async_padded(uint32_t destination, const void* source, int present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(present)
+               : "memory");
+}
+
 // Closes a group of this thread's copies. An empty group counts too.
 SDPA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -33,5 +40,8 @@ template <int kPending>
 SDPA_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// Waits for all of this thread's copies, in a group or not.
+SDPA_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace sdpa_ext::ptx
