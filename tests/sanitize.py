@@ -25,7 +25,8 @@ sys.path.append(str(Path(__file__).parents[1] / "csrc/cuda/flash"))
 
 import tuning_table
 
-TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# Each tool, and roughly what it costs.
+TOOLS = {"memcheck": 1, "racecheck": 5, "synccheck": 1, "initcheck": 1}
 TUNING_TABLE = Path(tuning_table.__file__).with_name("tuning.txt")
 EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
@@ -189,18 +190,24 @@ def command_for(tool, shard, shards, match):
 
 def run_tools(options):
     """One process for each tool and shard, all at once."""
-    shards = max(options.jobs // len(options.tools), 1)
-    jobs = [(tool, shard) for tool in options.tools for shard in range(shards)]
-    jobs += [("coverage", 0)] * (not options.match)
+    cost = sum(TOOLS[tool] for tool in options.tools)
+    shards = {tool: max(options.jobs * TOOLS[tool] // cost, 1) for tool in options.tools}
+    shards["coverage"] = 0 if options.match else 1
+    jobs = [(tool, shard) for tool, count in shards.items() for shard in range(count)]
     # Without the caching allocator each tensor is an allocation, whose bounds the tools know.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     options.logs.mkdir(parents=True, exist_ok=True)
     processes = {}
     for tool, shard in jobs:
         path = options.logs / f"{tool}-{shard}.log"
-        command = command_for(tool, shard, shards, options.match)
+        command = command_for(tool, shard, shards[tool], options.match)
         with path.open("w") as log:
-            processes[path] = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+            processes[path] = subprocess.Popen(
+                ["timeout", "--kill-after=2", str(options.timeout), *command],
+                env=environment,
+                stdout=log,
+                stderr=log,
+            )
 
     start, failed = time.monotonic(), False
     for path, process in processes.items():
@@ -208,14 +215,15 @@ def run_tools(options):
         lines = path.read_text().splitlines()
         print(f"{path.stem} ({time.monotonic() - start:.0f} s): {' '.join(lines[-1:])}", flush=True)
         if process.returncode != 0:
-            print(f"  FAILED; see {path}", flush=True)
+            print(f"  FAILED with status {process.returncode}; see {path}", flush=True)
     return int(failed)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 16), help="processes")
+    parser.add_argument("--timeout", type=int, default=1800, help="seconds for each process")
     parser.add_argument("--match", default="", help="only calls whose name has this pattern")
     parser.add_argument("--logs", type=Path, default=Path("build/sanitizer"), help="a folder")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)

@@ -117,7 +117,10 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kNeighbours) void efficient
     __syncthreads();
     pipeline.start(step);
     pipeline.await(stage);
-    if (!step.is(Step::kSeen)) continue;
+    if (!step.is(Step::kSeen)) {
+      warp.meet_team();
+      continue;
+    }
 
     Scores<Shape> weights, gradients;
     differentiate_tile(weights, gradients, pipeline, stage, {problem, work, warp, step});

@@ -52,7 +52,11 @@ class Pipeline {
       const Step following = walk.next();
       const Stage<Shape> next_stage = stage.next();
       if (Shape::kStages == 2 && following.is(Step::kExists)) fetch(following, next_stage);
-      if (step.is(Step::kSeen)) visit(step, stage);
+      if (step.is(Step::kSeen)) {
+        visit(step, stage);
+      } else {
+        warp_.meet_team();
+      }
       if (Shape::kStages == 1 && following.is(Step::kExists)) {
         __syncthreads();
         fetch(following, next_stage);

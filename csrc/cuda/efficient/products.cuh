@@ -25,6 +25,12 @@ struct Warp {
   SDPA_DEVICE int slice() const { return index % Shape::kSlices; }
   SDPA_DEVICE int first_row() const { return team() * Shape::kWarpRows; }
   SDPA_DEVICE int first_dim() const { return slice() * Shape::kSliceDim; }
+
+  // A team meets once at every tile, even one that it skips: racecheck loses track of warps that
+  // have passed unequal numbers of barriers.
+  SDPA_DEVICE void meet_team() const {
+    if constexpr (Shape::kSlices > 1) __barrier_sync_count(1 + team(), 32 * Shape::kSlices);
+  }
 };
 
 // One of a block's resident tiles, as a warp sees it.
@@ -164,7 +170,7 @@ SDPA_DEVICE void sum_over_slices(Warp<Shape> warp, Partial&... partial_scores) {
 
     for_each_four(
         [&](float* x, int at) { team[warp.slice() * kWarpQuads + at] = {x[0], x[1], x[2], x[3]}; });
-    __barrier_sync_count(1 + warp.team(), 32 * Shape::kSlices);
+    warp.meet_team();
     for_each_four([&](float* x, int at) {
       // Two addends commute, so a pair of warps need only read each other's.
       constexpr bool kPair = Shape::kSlices == 2;

@@ -312,7 +312,7 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     ptx::prefetch_map(arguments.query.first());
     ptx::prefetch_map(arguments.value.first());
     ptx::prefetch_map(arguments.grad_out.first());
-    shared.initialize();
+    shared.initialize(arguments.mask);
   }
   clear_tiles_if_padded<Config>(arguments.problem, shared_bytes,
                                 reinterpret_cast<uint8_t*>(shared.read_ahead) - shared_bytes);

@@ -86,7 +86,6 @@ template <class Config>
 struct BackwardShared {
   static constexpr bool kHasMask = Config::Variant::kMask;
   static constexpr bool kGradScores = Config::kGradScores;
-  static constexpr int kWarps = Config::Warps::kConsumerWarps;
 
   Stages<typename Config::KeyTile, Config::kKeyStages> key;
   Stages<typename Config::QueryTile, Config::kStages> query;
@@ -121,14 +120,17 @@ struct BackwardShared {
   Parcel parcels[Config::kWarpgroups];
   uint32_t ending;  // Set in the last round of tickets.
 
-  SDPA_DEVICE void initialize() {
-    key_ring.initialize(0, kWarps);
-    value_ring.initialize(0, kWarps);
-    query_ring.initialize(0, kWarps);
-    grad_out_ring.initialize(0, kWarps);
-    if constexpr (kHasMask) mask_ring.initialize(0, kWarps);
-    grad_score_ring.initialize(kWarps, kWarps);
-    for (int i = 0; i < Config::kWarpgroups; ++i) outbox_rings[i].initialize(4, 0);
+  SDPA_DEVICE void initialize(const MaskSource& source) {
+    const Party producer = Party::thread();
+    const Party courier = Party::thread();
+    const Party consumers = Party::warps(Config::Warps::kConsumerWarps);
+    key_ring.initialize(producer, consumers);
+    value_ring.initialize(producer, consumers);
+    query_ring.initialize(producer, consumers);
+    grad_out_ring.initialize(producer, consumers);
+    if constexpr (kHasMask) mask_ring.initialize(Config::MaskTile::writers(source), consumers);
+    grad_score_ring.initialize(consumers, consumers);
+    for (auto& ring : outbox_rings) ring.initialize(Party::warps(4), courier);
     ending = 0;
   }
 };

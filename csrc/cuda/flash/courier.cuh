@@ -60,7 +60,7 @@ class Courier {
   SDPA_DEVICE static uint32_t parity(uint32_t turn) { return turn / kWarpgroups % 2; }
 
   SDPA_DEVICE void deliver(Parcel parcel, int warpgroup) {
-    const int block = shared_.step[parcel.item].block;
+    const int block = parcel.kind == Parcel::Sums ? shared_.step[parcel.item].block : 0;
     ptx::fence_for_async_units();
     if (parcel.kind == Parcel::Sums) {
       add_sums(block, warpgroup);

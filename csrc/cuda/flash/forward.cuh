@@ -309,7 +309,7 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     ptx::prefetch_map(arguments.query.first());
     ptx::prefetch_map(arguments.key.first());
     ptx::prefetch_map(arguments.value.first());
-    shared.initialize();
+    shared.initialize(arguments.mask);
   }
   clear_tiles_if_padded<Config>(arguments.problem, shared_bytes,
                                 sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value));

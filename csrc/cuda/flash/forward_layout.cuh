@@ -57,12 +57,13 @@ struct ForwardShared {
   Ring<Config::kStages> value_ring;
   Ring<kHasMask ? Config::kMaskStages : 0> mask_ring;
 
-  SDPA_DEVICE void initialize() {
-    constexpr int kReaders = Config::Warps::kConsumerWarps;
-    query_ring.initialize(0, kReaders);
-    key_ring.initialize(0, kReaders);
-    value_ring.initialize(0, kReaders);
-    if constexpr (kHasMask) mask_ring.initialize(0, kReaders);
+  SDPA_DEVICE void initialize(const MaskSource& source) {
+    const Party producer = Party::thread();
+    const Party consumers = Party::warps(Config::Warps::kConsumerWarps);
+    query_ring.initialize(producer, consumers);
+    key_ring.initialize(producer, consumers);
+    value_ring.initialize(producer, consumers);
+    if constexpr (kHasMask) mask_ring.initialize(Config::MaskTile::writers(source), consumers);
   }
 };
 

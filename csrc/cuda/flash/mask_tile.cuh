@@ -19,6 +19,8 @@ struct MaskPart {
 template <class Entry, int kQueries, int kKeys>
 class AlignedMaskTile {
  public:
+  SDPA_DEVICE static Party writers(const MaskSource&) { return Party::thread(); }
+
   template <int kStages>
   SDPA_DEVICE void load(Ring<kStages>& ring, uint32_t item, const MaskSource& source,
                         const ScoreTensor&, const MaskPart& part) {
@@ -125,6 +127,10 @@ class SkewedMaskTile {
 template <class Element, int kQueries, int kKeys>
 class GeneralMaskTile {
  public:
+  SDPA_DEVICE static Party writers(const MaskSource& source) {
+    return source.route == MaskRoute::Aligned ? Party::thread() : Party::copying_lanes();
+  }
+
   template <int kStages>
   SDPA_DEVICE void load(Ring<kStages>& ring, uint32_t item, const MaskSource& source,
                         const ScoreTensor& mask, const MaskPart& part) {

@@ -42,6 +42,15 @@ constexpr int kArrivalsOfWarp = 32;
 constexpr int kArrivalsOfWarp = 1;
 #endif
 
+// Those who fill a buffer, or those who empty it.
+struct Party {
+  int arrivals;
+
+  SDPA_DEVICE static Party thread() { return {1}; }
+  SDPA_DEVICE static Party copying_lanes() { return {32}; }
+  SDPA_DEVICE static Party warps(int count) { return {count * kArrivalsOfWarp}; }
+};
+
 // The barriers of kStages buffers that are filled and emptied in turn. Each side counts the items
 // it has handled; item n lives in stage n % kStages. Whole warps call these.
 template <int kStages>
@@ -49,11 +58,11 @@ class Ring {
  public:
   SDPA_DEVICE static uint32_t stage(uint32_t item) { return item % kStages; }
 
-  // One thread calls this. A side with no warps is a single thread.
-  SDPA_DEVICE void initialize(int writing_warps, int reading_warps) {
+  // One thread calls this.
+  SDPA_DEVICE void initialize(Party writers, Party readers) {
     for (int i = 0; i < kStages; ++i) {
-      full_[i].initialize(greater(writing_warps * kArrivalsOfWarp, 1));
-      empty_[i].initialize(greater(reading_warps * kArrivalsOfWarp, 1));
+      full_[i].initialize(writers.arrivals);
+      empty_[i].initialize(readers.arrivals);
     }
   }
 
@@ -80,14 +89,12 @@ class Ring {
     __syncwarp();
   }
 
-  // Likewise, but every lane calls start(), which starts copies by cp.async.
+  // Likewise for Party::copying_lanes(): each calls start(), which starts copies by cp.async.
   template <class Start>
   SDPA_DEVICE void fill_by_copies(uint32_t item, Start start) {
     wait_until_empty(item);
     start();
-    full_[stage(item)].expect_copies();
-    __syncwarp();
-    if (ptx::elect_one()) full_[stage(item)].arrive();
+    full_[stage(item)].arrive_after_copies();
   }
 
  private:

@@ -25,9 +25,10 @@ class Barrier {
                  : "memory");
   }
 
-  // Keeps the phase open until this thread's copies by cp.async have landed.
-  SDPA_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  // Returns at once, and arrives when this thread's copies by cp.async have landed.
+  SDPA_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   // Returns once the phase of this parity has ended. On a new barrier, parity 1 has.
