@@ -5,6 +5,7 @@ and on stock PyTorch, and compares both with float64. Exits with 1 if a result o
 import argparse
 import statistics
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -79,6 +80,8 @@ def print_row(*cells: str) -> None:
 def main() -> int:
     argparse.ArgumentParser(prog="python -m sdpa_ext", description=__doc__).parse_args()
     torch.manual_seed(0)
+    # PyTorch says so when a process's first backward, here the reference's, starts with a product.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
     if torch.cuda.is_available():
         device, device_name = torch.device("cuda"), torch.cuda.get_device_name()
         dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
