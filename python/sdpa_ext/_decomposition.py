@@ -26,7 +26,7 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     ``program.run_decompositions(sdpa_ext.decomposition_table())`` holds only core ATen operations,
     so it loads and runs without this package. Its memory is quadratic in the length.
     """
-    return torch.export.default_decompositions().materialize() | _PUBLIC_OPS | _PRIVATE_OPS
+    return torch.export.default_decompositions().materialize() | PUBLIC_OPS | _PRIVATE_OPS
 
 
 @dataclasses.dataclass
@@ -299,7 +299,7 @@ def _overrideable(
     return out, lse, None, None, query.size(-2), key.size(-2), seed, offset, None
 
 
-_PUBLIC_OPS: dict[OpOverload, Callable[..., Any]] = {
+PUBLIC_OPS: dict[OpOverload, Callable[..., Any]] = {
     torch.ops.sdpa_ext.flash_attention.default: _public,
     torch.ops.sdpa_ext.efficient_attention.default: _public,
     torch.ops.sdpa_ext.varlen_attention.default: _varlen,
@@ -325,7 +325,7 @@ def _decompose_for_onnx(op: OpOverload, key: Any, decomposition: Callable[..., A
         return op._op_dk(key, *arguments, **keywords)
 
 
-for _op, _decomposition in _PUBLIC_OPS.items():
+for _op, _decomposition in PUBLIC_OPS.items():
     _decompose_for_onnx(_op, torch.DispatchKey.CompositeImplicitAutograd, _decomposition)
 _decompose_for_onnx(FORWARD, torch.DispatchKey.Autograd, _forward)
 if OVERRIDEABLE not in torch._decomp.decomposition_table:

@@ -21,6 +21,7 @@ from ._call import (
     Call,
     by_name,
 )
+from ._decomposition import PUBLIC_OPS
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -129,6 +130,5 @@ for _op in (FORWARD, BACKWARD):
         _op, functools.partial(_strategy, _op), RuntimeSchemaInfo(static_argnum=0)
     )
 _handlers()[OVERRIDEABLE] = _reduce_to_forward
-for _name in ("flash_attention", "efficient_attention", "varlen_attention"):
-    _handlers()[getattr(torch.ops.sdpa_ext, _name).default] = _decompose
+_handlers().update(dict.fromkeys(PUBLIC_OPS, _decompose))
 _switch.follow(_decompose_sdpa_while_on)
