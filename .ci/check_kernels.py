@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-FLASH_KERNELS = ("flash_forward_kernel", "flash_backward_kernel")
+FLASH_KERNELS = ("flash_forward_kernel", "flash_backward_kernel", "flash_grad_query_kernel")
 PLAIN_VARIANT = "5Plain"  # As it stands in a mangled name.
 PTXAS_COMPLAINT = re.compile(r".*(?:\bC75(?:08|10)\b|wgmma\S* instructions are serialized).*")
 PTXAS_SPILLS = re.compile(

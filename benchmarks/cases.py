@@ -144,6 +144,9 @@ GROUPS: dict[str, list[Case]] = {
         Case("small-2k-causal", (1, 8, 2048, 128), causal=True),
         Case("small-4k", (1, 2, 4096, 128)),
         Case("small-latents", (1, 8, 128, 64), keys=8192),
+        Case("small-chunk", (1, 32, 128, 128), keys=16384, kv_heads=8),
+        Case("small-d256", (1, 8, 1024, 256), causal=True),
+        Case("small-padded", (1, 12, 384, 64), mask="key_padding"),
     ],
     "cpu": [
         Case("cpu-plain", (2, 8, 1024, 64), FP32, on_cpu=True),

@@ -5,6 +5,7 @@ Rows with other keys are left as they are.
 """
 
 import argparse
+import hashlib
 import os
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ sys.path.append(str(FLASH))
 from tuning_table import DTYPES, TRAITS, Key, Row, merge_rows, read_rows  # noqa: E402
 
 TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+SOURCE_SUFFIXES = (".cmake", ".cpp", ".cu", ".cuh", ".h", ".in", ".py")
 # A candidate must beat the present row by more than timings vary.
 LEAST_GAIN = 1.01
 # Queries, keys and shape traits.
@@ -33,11 +35,13 @@ SAMPLES = [
     (6144, 6144, set[str]()),
     (6144, 6144, {"causal"}),
     (700, 700, {"short"}),
-    (250, 250, {"short", "fits_128"}),
+    (250, 250, {"short", "fits_128", "costly_sums"}),
+    (380, 380, {"short", "causal", "costly_sums"}),
     (1024, 1024, {"short"}),
     (1024, 1024, {"short", "causal"}),
     (3072, 60, {"few_keys"}),
-    (900, 900, {"short", "small"}),
+    (100, 1500, {"short", "fits_128", "few_queries"}),
+    (900, 900, {"short", "costly_sums", "small"}),
     (56, 56, {"short", "fits_128", "few_keys", "tiny"}),
 ]
 
@@ -56,7 +60,8 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
         weights = {rival: sum(1 << TRAITS.index(t) for t in rival.traits) for rival in serving}
         if key in weights and weights[key] == max(weights.values()):
             causal = "causal" in traits
-            batch, heads = (1, 6) if "small" in traits else (18432 // queries, 2048 // key.head_dim)
+            usual = 18432 // max(queries, keys), 2048 // key.head_dim
+            batch, heads = (1, 6) if "small" in traits else usual
             cases.append(
                 Case(
                     f"{queries}x{keys}" + "-causal" * causal,
@@ -94,18 +99,28 @@ def choose_winners(times: list[tuple[Row, list[float | str]]], present: list[Row
     return [row for _, row in best.values() if row not in present]
 
 
+def fingerprint(table: str, root: Path = ROOT) -> str:
+    """Of the rows and the sources. The usual table is left out: winners are merged into it."""
+    digest = hashlib.sha256(table.encode())
+    for folder in ("csrc", "cmake", "python"):
+        for path in sorted((root / folder).rglob("*")):
+            if path.suffix in SOURCE_SUFFIXES or path.name == "CMakeLists.txt":
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def build(rows: list[Row], folder: Path) -> None:
     """Installs the package into `folder` with these rows, unless it is there already."""
     table, text = folder / "rows.txt", "".join(f"{row}\n" for row in rows)
-    built = folder / "built.txt"
-    if built.exists() and built.read_text() == text:
+    built, wanted = folder / "built.txt", fingerprint(text)
+    if built.exists() and built.read_text() == wanted:
         return
     folder.mkdir(parents=True, exist_ok=True)
     table.write_text(text)
     install = ["pip", "install", "--no-deps", "--upgrade", "--target", str(folder), str(ROOT)]
     variables = {"SDPA_EXT_TUNING_TABLE": str(table), "TORCH_CUDA_ARCH_LIST": "9.0"}
     subprocess.check_call([sys.executable, "-m", *install], env=os.environ | variables)
-    built.write_text(text)
+    built.write_text(wanted)
 
 
 def main() -> None:

@@ -57,6 +57,7 @@ class Kernel:
     name: str
     family: str
     device: str
+    extra_passes: bool = False  # Split keys and a pass for dQ, which small shapes seldom get.
 
     @property
     def backend(self):
@@ -72,11 +73,13 @@ class Kernel:
     def selected(self):
         """Also poisons outputs and workspaces, so that an element left unwritten shows."""
         _C.force_portable(self.family == "portable" and self.device != "cpu")
+        _C.force_extra_passes(self.extra_passes)
         _C.poison_allocations(True)
         try:
             yield self
         finally:
             _C.force_portable(False)
+            _C.force_extra_passes(False)
             _C.poison_allocations(False)
 
     def attend(self, arguments, route="op"):
@@ -107,10 +110,11 @@ class Kernel:
 
 
 FLASH = Kernel("flash", "flash", "cuda")
+FLASH_PASSES = Kernel("flash_passes", "flash", "cuda", extra_passes=True)
 EFFICIENT = Kernel("efficient", "efficient", "cuda")
 PORTABLE = Kernel("portable", "portable", "cuda")
 CPU = Kernel("cpu", "portable", "cpu")
-CUDA_KERNELS = (FLASH, EFFICIENT)
+CUDA_KERNELS = (FLASH, FLASH_PASSES, EFFICIENT)
 GPU_KERNELS = (*CUDA_KERNELS, PORTABLE)
 KERNELS = (*GPU_KERNELS, CPU)
 

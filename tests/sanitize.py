@@ -56,15 +56,18 @@ def calls_for_flash_rows():
     for key in keys:
         case = Case(head_dim=key.head_dim, value_dim=key.value_dim, **variants[key.variant])
         case = case.but(causal="causal" in key.traits)
-        rivals = [other for other in keys if dataclasses.replace(other, kind=key.kind) == key]
         if "tiny" in key.traits:
             case = case.but(queries=49, keys=56)
-        elif "short" not in key.traits and any("short" in rival.traits for rival in rivals):
+        elif "few_keys" in key.traits:
+            case = case.but(keys=56)
+        elif "few_queries" in key.traits:
+            case = case.but(queries=100)
+        elif key.kind == "any" and dataclasses.replace(key, kind="short") in keys:
             case = case.but(queries=2100, heads=1)
+        elif key.direction == "backward" and "costly_sums" not in key.traits:
+            case = case.but(keys=424)  # Over twice the queries, which rules out a pass for dQ.
         elif "fits_128" not in key.traits:
             case = case.but(queries=333)
-        if "few_keys" in key.traits:
-            case = case.but(keys=56)
         multiprocessors = 0 if "small" in key.traits else 2
         for dtype in tuning_table.DTYPES[key.dtype]:
             yield Call(
@@ -94,7 +97,7 @@ def calls_for_decoding():
 
 
 def calls_for_passes_around_the_kernels():
-    """Mask scans and copies, each route of the mask's gradient, split sums and ragged batches."""
+    """Mask scans and copies, each route of the mask's gradient, splits and ragged batches."""
     skippable = Case(batch=1, heads=8, queries=640, keys=640)
     cases = [
         *(skippable.but(mask=Mask(form, "documents", "11LS")) for form in ("bool", "inf", "min")),
@@ -113,6 +116,11 @@ def calls_for_passes_around_the_kernels():
         for dtype in dtypes:
             yield from (Call(backend, case.but(dtype=dtype)) for case in cases)
             yield Call(backend, Case(dtype, causal=True), lengths=(130, 0, 19, 200))
+    for dtype in (BF16, FP16):
+        split = Case(dtype, batch=1, queries=100, keys=2500, sinks=True)
+        yield Call("flash", split)
+        yield Call("flash", split.but(mask=Mask("bool", "padding", "B11S"), dropout=0.1))
+        yield Call("flash", Case(dtype, batch=1), lengths=(1100, 0, 19))
     # Blocks share a long band of the mask, and float16's finfo.min needs a bound on the scores.
     band = Case(batch=1, heads=1, queries=100, keys=3200)
     for float32 in (False, True):

@@ -26,6 +26,7 @@ CASES = [
     Case(queries=640, keys=640, heads=8, mask=Mask("bool", "documents", "11LS")),
     Case(queries=1, keys=3000, heads=8, kv_heads=2),
     Case(head_dim=20, layout="offset1"),
+    Case(queries=100, keys=3000, heads=1, head_dim=256),
 ]
 cases = pytest.mark.parametrize("case", CASES, ids=str)
 

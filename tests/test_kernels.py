@@ -87,7 +87,13 @@ CROWDED = [
     MANY_HEADS.but(kv_heads=4, causal=True),
     MANY_HEADS.but(mask=BIAS),
     MANY_HEADS.but(mask=Mask("bool", "left_padded", "B1LS")),
+    MANY_HEADS.but(keys=600),  # Too many for dQ to have a pass.
+    MANY_HEADS.but(keys=600, mask=Mask("bool", "padding", "B11S")),
+    *both_ways(MANY_HEADS.but(queries=100, keys=300, lower_right=True)),
+    Case(batch=1, heads=5, queries=2100, keys=150),
     Case(batch=150, heads=4, queries=49, keys=49, mask=BIAS),
+    MANY_HEADS.but(batch=2, queries=100, keys=100, mask=BIAS),
+    *both_ways(*(Case(batch=150, heads=4, queries=n, keys=33, lower_right=True) for n in (1, 9))),
 ]
 
 
@@ -102,6 +108,11 @@ QUEUED = [
     SEVERAL_TILES.but(kv_heads=1, mask=BIAS),
     SEVERAL_TILES.but(mask=Mask("bool", "blocks")),
     SEVERAL_TILES.but(window=(100, 0), lower_right=True, keys=150),
+    # Too many keys for dQ to have a pass.
+    *both_ways(SEVERAL_TILES.but(keys=830, lower_right=True)),
+    SEVERAL_TILES.but(keys=830, mask=BIAS),
+    SEVERAL_TILES.but(keys=830, mask=Mask("bool", "blocks")),
+    SEVERAL_TILES.but(keys=830, window=(100, 0), dropout=0.1),
 ]
 
 
@@ -110,6 +121,30 @@ QUEUED = [
 def test_few_multiprocessors(kernel, case, multiprocessors):
     with limited_hardware(multiprocessors=multiprocessors):
         check(kernel, case.arguments(kernel.device))
+
+
+FEW_QUERIES = Case(batch=1, heads=4, queries=150, keys=5000)
+SPLIT = [
+    FEW_QUERIES,
+    FEW_QUERIES.but(causal=True, lower_right=True, kv_heads=2, sinks=True),
+    FEW_QUERIES.but(batch=3, key_lengths=(5000, 0, 130)),
+    FEW_QUERIES.but(batch=2, mask=Mask("min", "padding", "B11S")),
+    FEW_QUERIES.but(mask=Mask("min", "empty_rows", "11LS"), softcap=5.0, alibi=True),
+]
+
+
+@grid(([FLASH], [case.but(head_dim=dim) for dim in TILE_DIMS for case in SPLIT]))
+def test_keys_split_among_blocks(kernel, case):
+    check(kernel, case.arguments(kernel.device), lse_gradient=True)
+
+
+LONG_BATCH = Case(batch=48, heads=32, head_dim=128, queries=140, keys=140)
+
+
+@grid(([FLASH], [LONG_BATCH, LONG_BATCH.but(queries=128, keys=128)]))
+def test_even_tiles_from_a_counter(kernel, case):
+    """From 192 MiB on, even these take their tickets as uneven tiles do."""
+    check(kernel, case.arguments(kernel.device))
 
 
 GROUPED = both_ways(Case(heads=4, kv_heads=2), Case(heads=6, kv_heads=1), Case(heads=9, kv_heads=3))
@@ -127,6 +162,14 @@ def with_dims(dtype, dims):
 
 UNEQUAL = [(192, 128), (128, 192), (64, 128), (128, 64), (8, 256), (256, 8), (40, 72)]
 WIDE = [264, 320, 384, 448, 504, 512, (512, 64), (64, 512)]
+
+
+@grid(([FLASH], with_dims(BF16, [*range(8, 257, 8), *UNEQUAL])))
+@pytest.mark.parametrize("queries, keys", [(200, 328), (333, 700), (100, 328)])
+def test_head_dims_on_a_full_chip(kernel, case, queries, keys):
+    """The rows for small calls serve any narrower head, so only these reach all the others."""
+    with limited_hardware(multiprocessors=2):
+        check(kernel, case.but(queries=queries, keys=keys).arguments(kernel.device))
 
 
 @grid(
@@ -228,6 +271,7 @@ DROPPED = [
     *both_ways(Case(dropout=0.1)),
     Case(dropout=0.5, heads=4, kv_heads=2, queries=333, keys=131),
     Case(dropout=0.3, mask=BIAS),
+    *(Case(dropout=0.2, batch=9, heads=8, queries=130, keys=keys) for keys in (100, 200, 300)),
     Case(dropout=0.3, mask=Mask("bool", "padding", "B11S")),
 ]
 

@@ -170,7 +170,8 @@ def test_explain_reports_the_copies(kernel):
     ids=str,
 )
 def test_forward_makes_no_copy(kernel, case):
-    arguments = without_gradients(case.but(keys=2048).arguments(kernel.device))
+    """The keys are larger than the results of split keys can be."""
+    arguments = without_gradients(case.but(keys=32768).arguments(kernel.device))
     torch.cuda.reset_peak_memory_stats()
     results = kernel.attend(arguments)
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

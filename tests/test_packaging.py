@@ -117,6 +117,7 @@ def test_the_kernel_check(instruction, spills, remark, fault):
         ("_Z20flash_forward_kernelI5PlainE", instruction, spills),
         ("_Z21flash_backward_kernelI5PlainE", "HGMMA", 0),
         ("_Z21flash_backward_kernelI7GeneralE", "HGMMA", 64),
+        ("_Z23flash_grad_query_kernelI5PlainE", "HGMMA", 0),
         ("_Z12other_kernelI5PlainE", "FFMA", 64),
     ]
     disassembly = [line for name, code, _ in kernels for line in (f"Function : {name}", code)]

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from cases import BF16, FP16, FP32, FP64, MASK_FORMS, MASK_PATTERNS, Case, Mask
 from checking import check, noise_like
-from families import CPU, EFFICIENT, FLASH, PORTABLE, limited_hardware
+from families import CPU, EFFICIENT, FLASH, FLASH_PASSES, PORTABLE, limited_hardware
 from layouts import IN_PLACE, LAYOUTS, arrange
 
 EXAMPLES_PER_SHARD = 50
-SHARDS = {FLASH: 18, EFFICIENT: 18, PORTABLE: 4, CPU: 6}
-RAGGED_SHARDS = {FLASH: 3, EFFICIENT: 3, PORTABLE: 1, CPU: 1}
+SHARDS = {FLASH: 18, FLASH_PASSES: 12, EFFICIENT: 18, PORTABLE: 4, CPU: 6}
+RAGGED_SHARDS = {FLASH: 3, FLASH_PASSES: 3, EFFICIENT: 3, PORTABLE: 1, CPU: 1}
 
 DTYPES = {"flash": [BF16, FP16], "efficient": [BF16, FP16, FP32], "portable": [BF16, FP32, FP64]}
 EDGES = [edge + step for edge in (16, 64, 128, 192, 256, 384) for step in (-1, 0, 1)]

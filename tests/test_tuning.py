@@ -77,3 +77,14 @@ def test_every_row_has_a_problem_to_be_timed_on():
 def test_kernels_are_counted_by_direction_and_dtype():
     rows = [row(), row(direction="backward", dtype="bf16"), row("causal", dtype="fp16")]
     assert tune.kernel_indices(rows) == [1, 0, 2]
+
+
+def test_a_build_is_reused_until_its_rows_or_sources_change(tmp_path):
+    kernel, table = tmp_path / "csrc/kernel.cuh", tmp_path / "csrc/tuning.txt"
+    kernel.parent.mkdir()
+    kernel.write_text("before")
+    first = tune.fingerprint("rows", tmp_path)
+    table.write_text("a winner")
+    assert tune.fingerprint("rows", tmp_path) == first != tune.fingerprint("others", tmp_path)
+    kernel.write_text("after")
+    assert tune.fingerprint("rows", tmp_path) != first

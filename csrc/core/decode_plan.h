@@ -63,11 +63,9 @@ struct DecodePlan {
   int64_t blocks() const { return units * splits; }
 };
 
-// The most tiles that a unit sees. Key lengths and ragged offsets can only lower it.
-inline int most_decode_tiles(Problem problem, const DecodeTiling& tiling) {
-  problem.key_lengths = nullptr;
-  problem.ragged = {};
-  const Interval keys = sequence_of(problem, 0).keys_seen_by({0, problem.query_length});
+// The most tiles that a unit sees.
+inline int most_decode_tiles(const Problem& problem, const DecodeTiling& tiling) {
+  const Interval keys = longest_sequence(problem).keys_seen_by({0, problem.query_length});
   return ceil_div(keys.size(), tiling.keys);
 }
 

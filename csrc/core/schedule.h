@@ -13,7 +13,6 @@
 #include <cstdint>
 
 #include "core/divisor.h"
-
 #include "core/portability.h"
 
 namespace sdpa_ext {
@@ -100,18 +99,22 @@ inline Schedule plan_schedule(const Workload& work, int blocks) {
           .last_group_planes = Divisor(planes - last_group_start)};
 }
 
-// Into how many shares to cut each of `tiles` tiles, the longest of which has `steps` steps, so
-// that `blocks` blocks finish soonest. Under a causal edge the average tile is half as long.
-inline int choose_shares(int64_t tiles, int64_t steps, bool causal, int blocks) {
-  // In steps: what every share costs to start and end, and what summing the shares costs.
+// Into how many shares to cut each of a backward's `tiles` tiles of keys, the longest of which has
+// `steps` steps, so that `blocks` blocks finish soonest. Under a causal edge the average tile is
+// half as long.
+inline int choose_shares(int64_t tiles, int64_t steps, int step_queries, bool causal, int blocks) {
+  // In steps: starting and ending a share, a trip of its float sums through memory, and launching
+  // the kernels that zero and round them.
   constexpr int kShareCost = 2;
-  constexpr int kSummingCost = 8;
+  constexpr int kLaunchCost = 2;
+  const double trip = 220.0 / step_queries;
   const auto duration = [&](int shares) {
-    const int64_t longest = ceil_div<int64_t>(steps, shares) + kShareCost;
+    const double overhead = kShareCost + (shares > 1 ? trip : 0);
+    const double longest = ceil_div<int64_t>(steps, shares) + overhead;
     const int64_t rounds = ceil_div<int64_t>(tiles * shares, blocks);
-    const int64_t total = tiles * shares * (longest + kShareCost) / 2;
+    const double total = tiles * shares * (longest + overhead) / 2;
     return (causal ? greater(longest, total / blocks) : rounds * longest) +
-           (shares > 1 ? kSummingCost + rounds : 0);
+           (shares > 1 ? kLaunchCost + 2 * trip * tiles / blocks : 0);
   };
   int best = 1;
   // The sums take memory, so tiles that fill the chip twice over stay whole.

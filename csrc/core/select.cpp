@@ -36,6 +36,15 @@ const char* obstacle_to_flash(const Problem& problem, const Request& request,
   return nullptr;
 }
 
+// The decoding kernel would spend these on starting blocks. The flash kernel has rows for them, and
+// loads one head while it computes another.
+bool is_many_tiny_heads(const Problem& problem, const Hardware& hardware) {
+  const bool plain = !problem.has_mask() && problem.softcap == 0.f && !problem.alibi_slopes;
+  return plain && problem.group_size() == 1 && problem.key_length <= 64 &&
+         greater(problem.head_dim, problem.value_dim) <= 128 &&
+         int64_t{problem.batch} * problem.heads > 4 * hardware.multiprocessors;
+}
+
 }  // namespace
 
 const char* name_of(Family family) { return family == Family::Flash ? "flash" : "efficient"; }
@@ -69,12 +78,12 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
   if (const char* reason = obstacle_to_cuda(problem, hardware, build)) {
     return {Kernel::Portable, reason};
   }
-  if (request.direction == Direction::Forward && decode_serves(problem, hardware)) {
+  const char* obstacle = obstacle_to_flash(problem, request, hardware, build);
+  if (request.direction == Direction::Forward && decode_serves(problem, hardware) &&
+      !(obstacle == nullptr && is_many_tiny_heads(problem, hardware))) {
     return {Kernel::Decode, "there are few queries for each KV head"};
   }
-  if (const char* reason = obstacle_to_flash(problem, request, hardware, build)) {
-    return {Kernel::Efficient, reason};
-  }
+  if (obstacle != nullptr) return {Kernel::Efficient, obstacle};
   return {Kernel::Flash, "the GPU is sm_90, the dtype has 16 bits and the head dims are up to 256"};
 }
 

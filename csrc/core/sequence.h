@@ -2,6 +2,7 @@
 // batches reduced to one band, and the tile ranges that follow from it.
 #pragma once
 
+#include "core/divisor.h"
 #include "core/problem.h"
 
 namespace sdpa_ext {
@@ -19,6 +20,13 @@ struct Interval {
 SDPA_HOST_DEVICE Interval tiles_covering(Interval positions, int tile_size) {
   if (positions.empty()) return {0, 0};
   return {positions.begin / tile_size, ceil_div(positions.end, tile_size)};
+}
+
+// One of `count` runs of equal length, of which the last may be shorter or empty.
+SDPA_HOST_DEVICE Interval share_of(Interval whole, int index, const Divisor& count) {
+  const int length = (whole.size() + count.value() - 1) / count;
+  const int begin = whole.begin + index * length;
+  return {begin, lesser(begin + length, whole.end)};
 }
 
 // Positions count from the sequence's own start. Key j is visible to query i when both exist and
@@ -82,6 +90,13 @@ SDPA_HOST_DEVICE Sequence sequence_of(const Problem& problem, int batch) {
         lesser(sequence.highest, sequence.diagonal + lesser(window.right, kMaxLength));
   }
   return sequence;
+}
+
+// For planning on the host: the sequence that key lengths and ragged offsets can only shorten.
+inline Sequence longest_sequence(Problem problem) {
+  problem.key_lengths = nullptr;
+  problem.ragged = {};
+  return sequence_of(problem, 0);
 }
 
 // The rows of the key tensor that belong to a batch entry, those past its key length included.

@@ -28,6 +28,8 @@ class Context {
 
   CUstream_st* const stream;
   const Hardware hardware;
+  // For tests: the flash kernels split keys, and give dQ a pass, even where that does not pay.
+  bool forces_extra_passes = false;
 };
 
 // sm_90a; float16 and bfloat16; head dims up to 256. The backward's sums have no fixed order.

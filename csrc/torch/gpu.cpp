@@ -56,6 +56,7 @@ class Launch final : public cuda::Context {
       : Context(c10::cuda::getCurrentCUDAStream(operands.query.get_device()), hardware),
         device_(operands.query.device()),
         ragged_(problem.is_ragged()) {
+    forces_extra_passes = probes.force_extra_passes;
     problem.query = read(operands.query, problem.head_dim);
     problem.key = read(operands.key, problem.head_dim);
     problem.value = read(operands.value, problem.value_dim);

@@ -54,6 +54,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("launch_counts", &launch_counts);
   module.def("force_portable", [](bool on) { probes.force_portable = on; });
+  module.def("force_extra_passes", [](bool on) { probes.force_extra_passes = on; });
   module.def("poison_allocations", [](bool on) { probes.poison_allocations = on; });
   module.def(
       "limit_hardware",

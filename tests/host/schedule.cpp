@@ -103,8 +103,8 @@ TEST(causal_work_ends_evenly) {
 }
 
 TEST(only_tiles_too_few_for_the_chip_are_shared) {
-  CHECK(choose_shares(2048, 16, false, kBlocks) == 1);
-  CHECK(choose_shares(8, 1, false, kBlocks) == 1);
-  const int shares = choose_shares(8, 512, false, kBlocks);
+  CHECK(choose_shares(2048, 16, 64, false, kBlocks) == 1);
+  CHECK(choose_shares(8, 1, 64, false, kBlocks) == 1);
+  const int shares = choose_shares(8, 512, 64, false, kBlocks);
   CHECK(8 * shares > kBlocks / 2 && shares <= 64, shares);
 }

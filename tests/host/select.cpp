@@ -85,6 +85,18 @@ TEST(few_queries_decode_forward_only) {
   CHECK(selects(Kernel::Flash, "sm_90", step, {Family::Flash, Direction::Backward}));
 }
 
+TEST(many_tiny_heads_go_to_flash_where_it_runs) {
+  Problem frames = problem_of(DType::BFloat16, 64, 16);
+  frames.kv_heads = frames.heads;
+  frames.key_length = 16;
+  CHECK(selects(Kernel::Decode, "few queries", frames));
+  frames.batch = 1000;
+  CHECK(selects(Kernel::Flash, "sm_90", frames));
+  CHECK(selects(Kernel::Decode, "few queries", frames, {}, kAda));
+  frames.key_length = 65;
+  CHECK(selects(Kernel::Decode, "few queries", frames));
+}
+
 TEST(pytorch_keeps_only_what_it_does_as_well) {
   const auto beaten = [](Kernel kernel, DType dtype, bool has_mask, const Hardware& hardware) {
     return best_stock_kernel_beaten(kernel, dtype, has_mask, hardware, kFull);

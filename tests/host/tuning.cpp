@@ -24,6 +24,7 @@ Row row(std::string name, int head_dim, int value_dim, int traits = 0, int keys 
 Problem problem_of(int queries, int keys, int head_dim = 64, int value_dim = 64) {
   Problem problem;
   problem.dtype = DType::BFloat16;
+  problem.batch = problem.heads = problem.kv_heads = 1;
   problem.query_length = queries;
   problem.key_length = keys;
   problem.head_dim = head_dim;
@@ -33,9 +34,9 @@ Problem problem_of(int queries, int keys, int head_dim = 64, int value_dim = 64)
 
 // The same in any order of the table, so that tables can be merged.
 std::string chosen(std::vector<Row> rows, const Problem& problem,
-                   VariantName variant = VariantName::Plain, bool small = false) {
+                   VariantName variant = VariantName::Plain, Situation situation = {}) {
   const auto find = [&] {
-    const Row* found = find_row(rows, problem, variant, small);
+    const Row* found = find_row(rows, problem, variant, situation);
     return found == nullptr ? "none" : found->name;
   };
   const std::string name = find();
@@ -56,6 +57,11 @@ TEST(the_narrowest_row_that_fits_serves) {
   CHECK(chosen(rows, problem_of(4096, 4096, 264, 64)) == "none");
 }
 
+TEST(rows_of_equal_width_have_an_order) {
+  const std::vector rows = {row("192/128", 192, 128), row("160", 160, 160)};
+  CHECK(chosen(rows, problem_of(4096, 4096, 160, 128)) == "160");
+}
+
 TEST(dtype_and_variant_must_match) {
   const std::vector rows = {row("plain", 64, 64)};
   Problem problem = problem_of(4096, 4096);
@@ -65,9 +71,14 @@ TEST(dtype_and_variant_must_match) {
 }
 
 TEST(the_most_specific_row_serves) {
-  const std::vector rows = {row("any", 64, 64), row("short", 64, 64, kShort),
-                            row("causal", 64, 64, kCausal), row("few", 64, 64, kFewKeys, 80),
-                            row("tiny", 64, 64, kTiny)};
+  const std::vector rows = {row("any", 64, 64),
+                            row("short", 64, 64, kShort),
+                            row("causal", 64, 64, kCausal),
+                            row("few", 64, 64, kFewKeys, 80),
+                            row("tiny", 64, 64, kTiny),
+                            row("latents", 64, 64, kFewQueries)};
+  CHECK(chosen(rows, problem_of(128, 8192)) == "latents");
+  CHECK(chosen(rows, problem_of(128, 128)) == "short");
   CHECK(chosen(rows, problem_of(8192, 8192)) == "any");
   CHECK(chosen(rows, problem_of(512, 512)) == "short");
   CHECK(chosen(rows, problem_of(8192, 80)) == "few");
@@ -88,19 +99,44 @@ TEST(a_row_needs_all_of_its_traits) {
 
 TEST(lengths_that_suit_tiles_of_128_get_them) {
   const std::vector rows = {row("any", 64, 64), row("128", 64, 64, kFits128)};
-  for (int length : {128, 197, 256, 577}) CHECK(chosen(rows, problem_of(length, length)) == "128");
-  for (int length : {192, 333, 1024}) CHECK(chosen(rows, problem_of(length, length)) == "any");
+  const auto forward = [&](int planes, int length) {
+    Problem problem = problem_of(length, length);
+    problem.batch = planes;
+    return chosen(rows, problem, VariantName::Plain, forward_situation(problem, {90, 132}));
+  };
+  for (int length : {128, 197, 256, 577}) CHECK(forward(5000, length) == "128", length);
+  for (int length : {192, 333, 512, 1024}) CHECK(forward(5000, length) == "any", length);
+  CHECK(forward(48, 512) == "128");  // Two rounds of either tile.
 }
 
 TEST(rows_for_small_and_tiny_problems_outweigh_width) {
   const std::vector rows = {row("48", 48, 48), row("small", 64, 64, kSmall),
                             row("tiny", 64, 64, kTiny)};
   CHECK(chosen(rows, problem_of(512, 512, 32, 32)) == "48");
-  CHECK(chosen(rows, problem_of(512, 512, 32, 32), VariantName::Plain, true) == "small");
-  CHECK(chosen(rows, problem_of(49, 49, 32, 32), VariantName::Plain, true) == "tiny");
+  CHECK(chosen(rows, problem_of(512, 512, 32, 32), VariantName::Plain, {.small = true}) == "small");
+  CHECK(chosen(rows, problem_of(49, 49, 32, 32), VariantName::Plain, {.small = true}) == "tiny");
 }
 
 TEST(width_outweighs_other_traits) {
   const std::vector rows = {row("64", 64, 64), row("short 128", 128, 128, kShort)};
   CHECK(chosen(rows, problem_of(512, 512)) == "64");
+}
+
+TEST(dq_has_a_pass_where_many_queries_see_few_keys) {
+  std::vector rows = {row("any", 64, 64), row("pass", 64, 64, kCostlySums)};
+  rows[1].key.dq_most_keys = 700;
+  const auto backward = [&](int batch, int queries, int keys, Window window = {}) {
+    Problem problem = problem_of(queries, keys);
+    problem.batch = batch;
+    problem.heads = problem.kv_heads = 8;
+    problem.window = window;
+    return chosen(rows, problem, VariantName::Plain, backward_situation(problem, {90, 132}));
+  };
+  CHECK(backward(64, 700, 700) == "pass");
+  CHECK(backward(64, 701, 701) == "any");
+  CHECK(backward(64, 900, 900, {.right = 0}) == "pass");
+  CHECK(backward(64, 1000, 1000, {.right = 0}) == "any");
+  CHECK(backward(1, kMaxLength, kMaxLength, {.left = 400, .right = 0}) == "pass");
+  CHECK(backward(64, 4096, 128) == "any");  // There are no sums.
+  CHECK(backward(512, 32, 512) == "any");   // The keys outweigh the sums.
 }

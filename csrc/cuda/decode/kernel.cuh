@@ -4,9 +4,9 @@
 #pragma once
 
 #include "cuda/decode/masking.cuh"
-#include "cuda/decode/merge.cuh"
 #include "cuda/decode/stage.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/ordering.cuh"
 #include "cuda/tile/scores.cuh"
 #include "cuda/tile/softmax.cuh"
 
@@ -103,6 +103,15 @@ struct WarpResults {
   RowStatistics statistics[DecodeTiling::kRows];
 };
 
+SDPA_DEVICE void write_split(const Arguments& arguments, const Work& work, Row row, int column,
+                             const Partial& partial) {
+  const Problem& problem = arguments.problem;
+  const SplitResults& splits = arguments.splits;
+  const int64_t index = splits.index(problem, work.batch, row.head, row.query, work.split);
+  *reinterpret_cast<float4*>(splits.means + index * problem.value_dim + column) = partial.mean();
+  if (column == 0) splits.statistics[index] = partial.statistics();
+}
+
 template <class Element, int kDim>
 SDPA_DEVICE void merge_warps(const Arguments& arguments, const Work& work,
                              const tile::Fragment<kDim>& out,
@@ -136,7 +145,8 @@ SDPA_DEVICE void merge_warps(const Arguments& arguments, const Work& work,
     }
     const Row row = work.row(arguments.problem, index);
     if (arguments.plan.splits == 1) {
-      write_result<Element>(arguments, work.sequence, work.batch, row, column, partial);
+      write_result<Element>(arguments.problem, arguments.outputs, work.sequence, work.batch, row,
+                            column, partial);
     } else {
       write_split(arguments, work, row, column, partial);
     }

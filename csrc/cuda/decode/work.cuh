@@ -3,6 +3,8 @@
 
 #include "core/decode_plan.h"
 #include "core/sequence.h"
+#include "cuda/splits/merge.h"
+#include "cuda/splits/partial.cuh"
 
 namespace sdpa_ext::cuda::decode {
 
@@ -12,15 +14,7 @@ struct Arguments {
   Problem problem;
   Outputs outputs;
   DecodePlan plan;
-  // Where there are several splits, each one's result: (batch, heads, queries, splits), and the
-  // same by value dim.
-  RowStatistics* split_statistics;
-  float* split_values;
-};
-
-struct Row {
-  int head;
-  int query;
+  SplitResults splits;
 };
 
 // Neighbouring blocks read neighbouring heads, which a (batch, keys, heads, dim) cache keeps close.

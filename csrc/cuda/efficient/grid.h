@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/sequence.h"
+#include "core/tile_count.h"
 #include "cuda/efficient/passes.h"
 
 namespace sdpa_ext::cuda::efficient {
@@ -42,8 +43,8 @@ struct Grid {
 // One plane after another.
 inline Grid plain_grid(int batch, int heads, int length, int tile_rows) {
   const unsigned tiles = ceil_div(length, tile_rows);
-  const unsigned planes = checked_block_count(int64_t{batch} * heads);
-  checked_block_count(int64_t{planes} * tiles);
+  const unsigned planes = checked_tile_count(int64_t{batch} * heads);
+  checked_tile_count(int64_t{planes} * tiles);
   return {static_cast<unsigned>(tile_rows), tiles, static_cast<unsigned>(heads), planes, 1, false};
 }
 

@@ -160,8 +160,9 @@ inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gr
 
   // The copies hold at most a tile for each block that the chip runs at once: a few megabytes.
   const unsigned places = hardware.multiprocessors * config.neighbours;
-  const unsigned addends = checked_block_count(plan.summed.count());
-  plan.run = ceil_div(addends, greater(places / checked_block_count(plan.kept.count()), 1u));
+  const unsigned addends = checked_tile_count(plan.summed.count());
+  const unsigned tiles = checked_tile_count(plan.kept.count());
+  plan.run = ceil_div(addends, greater(places / tiles, 1u));
   plan.shares = ceil_div(addends, plan.run);
   return plan;
 }

@@ -4,6 +4,7 @@
 
 #include "cuda/efficient/grid.h"
 #include "cuda/efficient/shared_tile.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace sdpa_ext::cuda::efficient {
 

@@ -8,13 +8,14 @@
 #include "core/tuning.h"
 #include "cuda/flash/tensor_map.h"
 #include "cuda/kernels.h"
+#include "cuda/splits/merge.h"
 
 namespace sdpa_ext::flash {
 
 struct WorkQueue {
   Schedule schedule;
-  // Counts the tickets taken after each block's first; starts at 0. Null when tiles are even, and
-  // blocks take them in strides.
+  // Counts the tickets taken after each block's first; starts at 0. Null when blocks take them in
+  // strides.
   uint32_t* taken;
 };
 
@@ -26,7 +27,14 @@ enum class MaskRoute : uint8_t {
 };
 
 struct MaskSource {
-  TensorMap map;  // For the aligned route.
+  // For the aligned route: the map, the mask or copy that it describes, and that one's row length.
+  TensorMap map;
+  ScoreTensor aligned;
+  int aligned_keys;
+  // 0 when all queries share one 16-bit row, which is then all that a tile loads; otherwise all
+  // ones. Every block reading that row once for each query would queue at one slice of the L2.
+  uint32_t row_bits;
+
   MaskSummary summary;
   MaskRoute route;
 
@@ -40,6 +48,9 @@ struct ForwardArguments {
   Outputs outputs;
   Divisor group_size;
   WorkQueue queue;
+  // With several splits, a block has one ticket, and the share of its keys that blockIdx.y names.
+  Divisor splits;
+  cuda::SplitResults split_results;
 };
 
 // The backward keeps its per-query data in blocks of one query tile each.
@@ -49,7 +60,7 @@ struct QueryBlocks {
   int per_head;    // In a ragged batch, over all sequences.
   int sum_chunks;  // Of 16 columns, in a block's sum of dQ.
   float* terms;    // A StoredTerms for each block.
-  float4* sums;    // dQ, laid out as transposed_sums.cuh says. Null when dQ is written directly.
+  float4* sums;    // dQ, laid out as transposed_sums.cuh says. Null when dQ is stored directly.
 
   SDPA_HOST_DEVICE int index(const Problem& problem, const Sequence& sequence, int batch, int head,
                              int tile) const {
@@ -117,19 +128,34 @@ struct BackwardArguments {
   WorkQueue queue;
 };
 
-// A row of the tuning table, compiled.
+// Of dQ's own pass, which runs on the forward's producer.
+struct GradQueryArguments : ForwardArguments {
+  TensorMap grad_out, out;
+  Gradients gradients;
+  QueryBlocks blocks;
+};
+
 template <class Arguments>
 struct CompiledKernel {
-  TuningKey key;
   int queries;  // In a tile.
   int keys;
   int blocks_per_multiprocessor;
-  bool does_chores;
   void (*launch)(const Arguments&, int blocks, const cuda::Context&);
 };
 
+// Rows of the tuning table, compiled.
+struct ForwardKernel : CompiledKernel<ForwardArguments> {
+  TuningKey key;
+};
+
+struct BackwardKernel : CompiledKernel<BackwardArguments> {
+  TuningKey key;
+  bool does_chores;
+  CompiledKernel<GradQueryArguments> grad_query;  // Its `launch` is null if dQ has no pass.
+};
+
 // Defined by the code that the build generates from the tuning table.
-std::span<const CompiledKernel<ForwardArguments>> forward_kernels();
-std::span<const CompiledKernel<BackwardArguments>> backward_kernels();
+std::span<const ForwardKernel> forward_kernels();
+std::span<const BackwardKernel> backward_kernels();
 
 }  // namespace sdpa_ext::flash

@@ -5,6 +5,8 @@
 // from registers. dQ sums over all the block's keys, so dS goes through shared memory as well, and
 // is multiplied one step late. By then the other warpgroup's part has long been there: the two
 // never wait for each other, and one's exponentials overlap the other's products.
+//
+// A pass may compute only some of the three gradients (backward_layout.cuh).
 #pragma once
 
 #include "cuda/flash/backward_producer.cuh"
@@ -25,6 +27,7 @@ class BackwardConsumer {
   static constexpr int kQueries = Config::kQueries;
   static constexpr bool kGradValue = Config::kGradValue;
   static constexpr bool kGradScores = Config::kGradScores;
+  static constexpr bool kGradQuery = Config::kGradQuery;
   using Scores = tile::Fragment<kQueries>;
   using GradQuery = typename GradientWriter<Config>::GradQuery;
   using Terms = FetchedTerms<kQueries>;
@@ -59,7 +62,7 @@ class BackwardConsumer {
     shared_.query_ring.wait_until_full(steps_);
     flags_ = shared_.step[steps_].flags;
 
-    const bool any_shift = shared_.terms[steps_].any_shift[0];
+    const bool any_shift = shared_.terms[steps_].any_shift();
     const Terms offset(shared_.terms[steps_].offset);
 
     Scores weights, grad_scores, cap_derivative;
@@ -82,26 +85,27 @@ class BackwardConsumer {
       start_product<Element, kQueries>(grad_value_, operand, shared_.grad_out[steps_].down(),
                                        !kFirst);
     }
+    constexpr bool kLateGradQuery = kGradQuery && !kFirst;
     GradQuery grad_query;
     if constexpr (kGradScores) {
       auto operand = tile::to_operand<Element>(grad_scores);
-      if constexpr (!kFirst) shared_.grad_score_ring.wait_until_full(steps_ - 1);
-      write_grad_scores(operand);
-      if constexpr (!kFirst) start_grad_query(grad_query);
+      if constexpr (kLateGradQuery) shared_.grad_score_ring.wait_until_full(steps_ - 1);
+      if constexpr (kGradQuery) write_grad_scores(operand);
+      if constexpr (kLateGradQuery) start_grad_query(grad_query);
       start_product<Element, kQueries>(grad_key_, operand, shared_.query[steps_].down(), !kFirst);
     }
     if constexpr (kGradValue) {
-      finish_product<kGradScores ? 1 + (kFirst ? 0 : Config::kOwnPanels) : 0>(grad_value_);
+      finish_product<kGradScores + kLateGradQuery * Config::kOwnPanels>(grad_value_);
       shared_.grad_out_ring.release(steps_);
     }
-    if constexpr (kGradScores) {
+    if constexpr (kGradQuery) {
       // Straight after the stores, this would wait for them behind the tensor cores' reads.
       ptx::fence_for_async_units();
       if constexpr (!kFirst) finish_grad_query<1>(grad_query);
       shared_.grad_score_ring.mark_full(steps_);
       if constexpr (!kFirst) writer_.write_query(grad_query, works_, steps_ - 1);
-      finish_product<0>(grad_key_);
     }
+    if constexpr (kGradScores) finish_product<0>(grad_key_);
     shared_.query_ring.release(steps_++);
   }
 
@@ -117,12 +121,12 @@ class BackwardConsumer {
 
   // dV leaves while the other warpgroup finishes its dS, and dK while the next keys arrive.
   SDPA_DEVICE void end_work() {
-    if constexpr (!kGradScores) shared_.key_ring.release(works_);
+    if constexpr (!kGradQuery) shared_.key_ring.release(works_);
     if constexpr (kGradValue) {
       const float gain = has_dropout() ? dropout_gain(problem_.dropout.probability) : 1.f;
       writer_.template write_rows<Parcel::ValueRows>(grad_value_, gain, works_);
     }
-    if constexpr (kGradScores) {
+    if constexpr (kGradQuery) {
       if (work().has_steps) {
         GradQuery grad_query;
         shared_.grad_score_ring.wait_until_full(steps_ - 1);
@@ -133,6 +137,8 @@ class BackwardConsumer {
       } else {
         shared_.key_ring.release(works_);
       }
+    }
+    if constexpr (kGradScores) {
       writer_.template write_rows<Parcel::KeyRows>(grad_key_, problem_.scale, works_);
     }
   }
@@ -147,7 +153,7 @@ class BackwardConsumer {
   SDPA_DEVICE void start_grad_weights(Scores& grad_weights) {
     if constexpr (kFirst) shared_.value_ring.wait_until_full(works_);
     shared_.grad_out_ring.wait_until_full(steps_);
-    auto value = shared_.value[0].across(warpgroup() * kWarpgroupRows);
+    auto value = shared_.value[works_].across(warpgroup() * kWarpgroupRows);
     start_product<Element, Config::kValueDim>(grad_weights, value,
                                               shared_.grad_out[steps_].across(), false);
   }
@@ -319,10 +325,16 @@ __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
   ptx::fence_for_async_units();
   __syncthreads();
   const auto assist = [&](int index) {
-    ptx::wait_for_previous_kernel();
+    // Of two overlapping passes, the first waits for the kernel before on behalf of both. The
+    // second waits only as it ends, so that the next kernel finds both done.
+    constexpr bool kLeads = Config::kPassesOverlap && Config::kGradValue;
+    constexpr bool kFollows = Config::kPassesOverlap && !Config::kGradValue;
+    if constexpr (!kFollows) ptx::wait_for_previous_kernel();
     if (index == 0) {
+      if constexpr (kLeads) ptx::allow_next_kernel();
       BackwardProducer<Config>(arguments, shared).run();
-      ptx::allow_next_kernel();
+      if constexpr (kFollows) ptx::wait_for_previous_kernel();
+      if constexpr (!kLeads) ptx::allow_next_kernel();
     } else if (index == 1) {
       if constexpr (Config::kHasCourier) Courier<Config>(arguments, shared).run();
     } else if constexpr (Config::kChores) {
@@ -344,15 +356,15 @@ void launch_pass(const BackwardArguments& arguments, int blocks, const cuda::Con
 // The queue has a counter for each pass.
 template <class Element, class Variant, class Tuning>
 void launch_backward(const BackwardArguments& arguments, int blocks, const cuda::Context& context) {
+  constexpr int kFromScores = Tuning::kDqKeys ? kOfKey : kOfKey | kOfQuery;
   if constexpr (Tuning::kPasses == 1) {
-    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::Whole>>(arguments, blocks, context);
+    launch_pass<BackwardConfig<Element, Variant, Tuning, kOfValue | kFromScores>>(arguments, blocks,
+                                                                                  context);
   } else {
     BackwardArguments second = arguments;
     if (second.queue.taken != nullptr) ++second.queue.taken;
-    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::ValueOnly>>(arguments, blocks,
-                                                                           context);
-    launch_pass<BackwardConfig<Element, Variant, Tuning, Pass::QueryAndKey>>(second, blocks,
-                                                                             context);
+    launch_pass<BackwardConfig<Element, Variant, Tuning, kOfValue>>(arguments, blocks, context);
+    launch_pass<BackwardConfig<Element, Variant, Tuning, kFromScores>>(second, blocks, context);
   }
 }
 

@@ -27,21 +27,20 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
                              bool does_chores, cuda::Context& context) {
   const Problem& problem = arguments.problem;
   const Schedule schedule = plan_schedule(work, blocks);
-  const int planes = work.batch * work.heads;
+  const int planes = schedule.planes;
   Chores& chores = arguments.chores;
   chores.tiles =
-      checked_count(int64_t{problem.batch} * problem.heads * arguments.blocks.tiles.value());
+      checked_tile_count(int64_t{problem.batch} * problem.heads * arguments.blocks.tiles.value());
   chores.tiles_per_plane = Divisor(chores.tiles / planes);
   // The chores need a head start of the first round of tickets, and a little more.
   const int first_planes = does_chores ? schedule.planes_begun(blocks + blocks / 4) : planes;
   chores.prepared_before = first_planes * chores.tiles_per_plane.value();
   chores.warps = does_chores ? blocks * Chores::kWarps : 0;
 
-  constexpr int kPasses = 2;
-  const int size = kPasses + 1 + (does_chores ? 2 * planes : 0) + chores.warps;
+  const int size = kMostPasses + 1 + (does_chores ? 2 * planes : 0) + chores.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
-  arguments.queue = {schedule, work.uneven ? counters : nullptr};
-  chores.claimed = counters + kPasses;
+  arguments.queue = {schedule, counts_tickets(problem, work) ? counters : nullptr};
+  chores.claimed = counters + kMostPasses;
   chores.prepared = chores.claimed + 1;
   chores.retired = chores.prepared + planes;
   chores.unfinished = chores.retired + planes;
@@ -54,8 +53,9 @@ float* allocate_zeros(int64_t floats, cuda::Context& context) {
   return data;
 }
 
-QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask, int tile_queries,
-                              int tile_keys, cuda::Context& context) {
+QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask,
+                              const BackwardKernel& kernel, cuda::Context& context) {
+  const int tile_queries = kernel.queries;
   QueryBlocks blocks{};
   blocks.queries = tile_queries;
   blocks.tiles = Divisor(ceil_div(problem.query_length, tile_queries));
@@ -64,13 +64,13 @@ QueryBlocks plan_query_blocks(const Problem& problem, const MaskSource& mask, in
                         : blocks.tiles.value();
   blocks.sum_chunks = ceil_div(problem.head_dim, 16);
   const int count =
-      checked_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
+      checked_tile_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
   blocks.terms = context.allocate<float>(int64_t{count} * floats_in_row_terms(tile_queries));
   // When one tile holds all the keys and visits every query, there is nothing to sum.
   const bool visits_all = !problem.is_ragged() && problem.key_lengths == nullptr &&
                           mask.summary.cells == nullptr && problem.window.left < 0 &&
                           !(problem.window.bounded() && problem.window.lower_right);
-  if (problem.key_length > tile_keys || !visits_all) {
+  if (kernel.grad_query.launch == nullptr && (problem.key_length > kernel.keys || !visits_all)) {
     blocks.sums = context.allocate<float4>(int64_t{count} * blocks.sum_chunks * tile_queries * 4);
   }
   return blocks;
@@ -125,9 +125,9 @@ Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int 
                    cuda::Context& context) {
   const int group = problem.group_size();
   const int query_tiles = ceil_div(problem.query_length, tile_queries);
-  const int shares =
-      choose_shares(int64_t{problem.batch} * problem.kv_heads * key_tiles,
-                    int64_t{group} * query_tiles, problem.window.bounded(), resident_blocks);
+  const int shares = choose_shares(int64_t{problem.batch} * problem.kv_heads * key_tiles,
+                                   int64_t{group} * query_tiles, tile_queries,
+                                   problem.window.bounded(), resident_blocks);
   Splits splits{};
   splits.of_heads = lesser(shares, group);
   while (group % splits.of_heads != 0) --splits.of_heads;
@@ -146,6 +146,18 @@ Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int 
   return splits;
 }
 
+const BackwardKernel& choose_backward_kernel(const Problem& problem, const Gradients& gradients,
+                                             const cuda::Context& context) {
+  const MaskGradientRoute route = mask_gradient_route(problem, gradients.mask);
+  const VariantName variant =
+      route >= MaskGradientRoute::Elements ? VariantName::General : variant_for(problem);
+  Situation situation = backward_situation(problem, context.hardware);
+  if (context.forces_extra_passes) situation = {.small = false, .dq_keys = 0};
+  // That route stores the dS which the kernel puts in shared memory for the sake of dQ.
+  if (route == MaskGradientRoute::Rows) situation.dq_keys = Situation::kNoPassForDq;
+  return choose_kernel(backward_kernels(), problem, variant, situation, "SDPA_EXT_BACKWARD_ROW");
+}
+
 }  // namespace
 }  // namespace sdpa_ext::flash
 
@@ -155,13 +167,7 @@ using namespace flash;
 
 void flash_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                     Context& context) {
-  const bool by_element =
-      mask_gradient_route(problem, gradients.mask) >= MaskGradientRoute::Elements;
-  const VariantName variant = by_element ? VariantName::General : variant_for(problem);
-  const bool small =
-      is_small(int64_t{problem.batch} * problem.kv_heads, problem.key_length, context.hardware);
-  const auto& kernel =
-      choose_kernel(backward_kernels(), problem, variant, small, "SDPA_EXT_BACKWARD_ROW");
+  const BackwardKernel& kernel = choose_backward_kernel(problem, gradients, context);
   BackwardArguments arguments{
       .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, kernel.queries),
       .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, kernel.keys),
@@ -176,7 +182,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   const MaskSource& mask = arguments.mask;
   const int key_tiles = ceil_div(problem.key_length, kernel.keys);
   const int resident_blocks = context.hardware.multiprocessors * kernel.blocks_per_multiprocessor;
-  arguments.blocks = plan_query_blocks(problem, mask, kernel.queries, kernel.keys, context);
+  arguments.blocks = plan_query_blocks(problem, mask, kernel, context);
   arguments.mask_gradient =
       plan_mask_gradient(problem, gradients.mask, mask, kernel.queries, context);
   arguments.splits = plan_splits(problem, kernel.queries, key_tiles, resident_blocks, context);
@@ -193,7 +199,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   const Counters counters =
       plan_backward_queue(arguments, work, blocks, kernel.does_chores, context);
 
-  prepare_backward(arguments, counters, context);
+  if (kernel.grad_query.launch != nullptr) {
+    run_grad_query_pass(kernel.grad_query, arguments, context);
+  } else {
+    prepare_backward(arguments, counters, context);
+  }
   kernel.launch(arguments, blocks, context);
   finish_backward(arguments, context);
 }

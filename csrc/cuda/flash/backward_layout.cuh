@@ -11,24 +11,30 @@
 
 namespace sdpa_ext::flash {
 
-// dK and dV of the widest heads do not fit a warpgroup's registers together, so they take a pass
-// each.
-enum class Pass { Whole, ValueOnly, QueryAndKey };
+// A pass computes a set of these. dK and dV of the widest heads do not fit a warpgroup's registers
+// together, and dQ may have a kernel of its own (grad_query.cuh).
+enum GradientOf { kOfQuery = 1, kOfKey = 2, kOfValue = 4 };
 
 // `Tuning` is a row of the tuning table, which describes its members.
-template <class ElementType, class VariantType, class Tuning, Pass kPass>
+template <class ElementType, class VariantType, class Tuning, int kPass>
 struct BackwardConfig : Tuning {
   using Element = ElementType;
   using Variant = VariantType;
 
-  static constexpr bool kGradValue = kPass != Pass::QueryAndKey;
-  static constexpr bool kGradScores = kPass != Pass::ValueOnly;  // And from them dQ and dK.
+  static constexpr bool kGradValue = kPass & kOfValue;
+  static constexpr bool kGradScores = kPass & kOfKey;  // And from them dK.
+  static constexpr bool kGradQuery = kPass & kOfQuery;
+  static_assert(kGradScores || !kGradQuery);
   // A pass for dV alone has room to spare.
   static constexpr int kGradStages = kGradScores ? Tuning::kGradStages : Tuning::kStages;
 
-  static constexpr bool kPrepares = Tuning::kChores && kPass != Pass::QueryAndKey;
-  static constexpr bool kFinishes = Tuning::kChores && kGradScores;
-  static constexpr int kReadAhead = kPass == Pass::QueryAndKey ? 1 : greater(Tuning::kChores, 1);
+  static constexpr bool kPrepares = Tuning::kChores && kGradValue;
+  static constexpr bool kFinishes = Tuning::kChores && kGradQuery;
+  static constexpr int kReadAhead = kPrepares ? Tuning::kChores : 1;
+  static_assert(!Tuning::kChores || !Tuning::kDqKeys, "dQ's own pass leaves no chores.");
+
+  // Two passes need nothing of each other but the first one's chores.
+  static constexpr bool kPassesOverlap = Tuning::kPasses == 2 && !Tuning::kChores;
 
   static constexpr int kWarpgroups = Tuning::kKeys / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
@@ -42,8 +48,8 @@ struct BackwardConfig : Tuning {
 
   // dQ is computed transposed, a panel of the head dim at a time. Warpgroups share out the panels
   // where that is even, and the queries otherwise.
-  static constexpr bool kSharePanels = KeyTile::kPanels % kWarpgroups == 0;
-  static constexpr int kOwnPanels = KeyTile::kPanels / (kSharePanels ? kWarpgroups : 1);
+  static constexpr bool kSharePanels = KeyTile::kPanels % kWarpgroups == 0 || !kGradQuery;
+  static constexpr int kOwnPanels = ceil_div(KeyTile::kPanels, kSharePanels ? kWarpgroups : 1);
   static constexpr int kOwnQueries = Tuning::kQueries / (kSharePanels ? 1 : kWarpgroups);
   SDPA_DEVICE static int first_own_panel(int warpgroup) {
     return kSharePanels ? warpgroup * kOwnPanels : 0;
@@ -52,10 +58,10 @@ struct BackwardConfig : Tuning {
     return kSharePanels ? 0 : warpgroup * kOwnQueries;
   }
 
-  static constexpr bool kOutbox = Tuning::kOutbox || kPass == Pass::ValueOnly;
+  static constexpr bool kOutbox = Tuning::kOutbox || (!kGradScores && kWarpgroups > 1);
   static constexpr bool kHasCourier = kOutbox || kFinishes;
   static_assert(kWarpgroups > 1 || !(kHasCourier || kPrepares), "There are no spare warps.");
-  using Box = std::conditional_t<kGradScores, Outbox<Element, 4 * kOwnPanels, kOwnQueries>,
+  using Box = std::conditional_t<kGradQuery, Outbox<Element, 4 * kOwnPanels, kOwnQueries>,
                                  Outbox<Element, 4, 64>>;
 };
 
@@ -90,8 +96,10 @@ struct BackwardShared {
   Stages<typename Config::KeyTile, Config::kKeyStages> key;
   Stages<typename Config::QueryTile, Config::kStages> query;
   Stages<typename Config::GradOutTile, Config::kGradStages> grad_out;
-  [[no_unique_address]] Stages<typename Config::ValueTile, kGradScores ? 1 : 0> value;
-  [[no_unique_address]] Stages<typename Config::GradScoreTile, kGradScores ? 2 : 0> grad_scores;
+  [[no_unique_address]] Stages<typename Config::ValueTile, kGradScores ? Config::kValueStages : 0>
+      value;
+  [[no_unique_address]] Stages<typename Config::GradScoreTile, Config::kGradQuery ? 2 : 0>
+      grad_scores;
   [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
   [[no_unique_address]] Stages<typename Config::Box, Config::kOutbox ? Config::kWarpgroups : 0>
       outbox;
@@ -109,7 +117,7 @@ struct BackwardShared {
   static_assert(Config::kStages <= 5);
 
   Ring<Config::kKeyStages> key_ring;
-  Ring<1> value_ring;
+  Ring<Config::kValueStages> value_ring;
   Ring<Config::kStages> query_ring;
   Ring<Config::kGradStages> grad_out_ring;
   [[no_unique_address]] Ring<kHasMask ? Config::kMaskStages : 0> mask_ring;

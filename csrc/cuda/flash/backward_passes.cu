@@ -1,6 +1,6 @@
 #include "cuda/flash/backward_passes.h"
 
-#include "cuda/flash/element.cuh"
+#include "cuda/element.cuh"
 #include "cuda/flash/query_tile.cuh"
 #include "cuda/ptx/ordering.cuh"
 #include "cuda/runtime.cuh"
@@ -120,7 +120,7 @@ void finish_rows(const Problem& problem, const RowTensor& sums, const RowTensor&
 
 void prepare_backward(const BackwardArguments& arguments, Counters counters,
                       const cuda::Context& context) {
-  with_element(arguments.problem.dtype, [&]<class Element>() {
+  cuda::with_element(arguments.problem.dtype, [&]<class Element>() {
     cuda::launch<prepare_kernel<Element>>({dim3(arguments.chores.prepared_before), kThreads},
                                           context, arguments, counters);
   });
@@ -130,7 +130,7 @@ void finish_backward(const BackwardArguments& arguments, const cuda::Context& co
   const Problem& problem = arguments.problem;
   const Gradients& gradients = arguments.gradients;
   const Splits& splits = arguments.splits;
-  with_element(problem.dtype, [&]<class Element>() {
+  cuda::with_element(problem.dtype, [&]<class Element>() {
     if (arguments.blocks.sums != nullptr) {
       const dim3 blocks(lesser<int>(arguments.chores.tiles, 6 * context.hardware.multiprocessors));
       cuda::launch<finish_query_kernel<Element>>({blocks, kThreads, 0, cuda::Start::Early}, context,

@@ -59,10 +59,8 @@ class BackwardProducer {
     const Splits& splits = arguments_.splits;
     const int split = part % splits.count;
     const Interval queries = work.sequence.queries_seeing({work.first_key, work.first_key + kKeys});
-    Interval tiles = tiles_covering(queries, kQueries);
-    const int share = (tiles.size() + splits.of_queries.value() - 1) / splits.of_queries;
-    tiles.begin += split % splits.of_queries * share;
-    tiles.end = lesser(tiles.begin + share, tiles.end);
+    const Interval tiles =
+        share_of(tiles_covering(queries, kQueries), split % splits.of_queries, splits.of_queries);
     const int heads = splits.heads_in_each.value();
     const int first_head = (work.kv_head * splits.of_heads + split / splits.of_queries) * heads;
     const bool backwards = arguments_.queue.schedule.starts_with_its_plane(work.plane, part);
@@ -133,8 +131,8 @@ class BackwardProducer {
   SDPA_DEVICE void load_value(const BackwardWork& work) {
     if constexpr (Config::kGradScores) {
       const int bytes = work.has_steps ? Config::ValueTile::bytes_of(arguments_.value) : 0;
-      shared_.value_ring.fill(works_, bytes, [&](int, ptx::Barrier& full) {
-        if (work.has_steps) shared_.value[0].load(arguments_.value, key_rows(work), full);
+      shared_.value_ring.fill(works_, bytes, [&](int stage, ptx::Barrier& full) {
+        if (work.has_steps) shared_.value[stage].load(arguments_.value, key_rows(work), full);
       });
     }
   }
@@ -165,7 +163,7 @@ class BackwardProducer {
           reinterpret_cast<const StoredTerms<kQueries>*>(arguments_.blocks.terms) + block;
       ptx::load_bytes(&shared_.terms[stage], terms, sizeof(Terms), full);
       shared_.step[steps_] = {flags, block, head, queries.begin};
-      if (Config::kGradScores && work.first_key == 0) prefetch_sums(block);
+      if (Config::kGradQuery && work.first_key == 0) prefetch_sums(block);
       if constexpr (Config::Variant::kDropout) {
         if (Config::Variant::drops(problem_)) {
           shared_.dropout[stage] = dropout_stream(problem_.dropout, work.batch, head);

@@ -63,7 +63,7 @@ class Courier {
     const int block = parcel.kind == Parcel::Sums ? shared_.step[parcel.item].block : 0;
     ptx::fence_for_async_units();
     if (parcel.kind == Parcel::Sums) {
-      add_sums(block, warpgroup);
+      if constexpr (Config::kGradQuery) add_sums(block, warpgroup);
     } else if (parcel.kind != Parcel::Nothing) {
       store_rows(parcel, warpgroup);
     }

@@ -6,7 +6,7 @@
 // start together with the last output of the old.
 #pragma once
 
-#include "cuda/flash/forward_producer.cuh"
+#include "cuda/flash/forward_block.cuh"
 #include "cuda/runtime.cuh"
 #include "cuda/tile/dropout.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -61,7 +61,11 @@ class ForwardConsumer {
       if (!receive_work()) break;
       crossing_step();
     }
-    closing_step();
+    if (gridDim.y == 1) {
+      closing_step();
+    } else {
+      closing_step_of_split();
+    }
     turns_.close();
   }
 
@@ -118,6 +122,24 @@ class ForwardConsumer {
     finish_softmax(gain);
     finish_output();
     store_output(gain);
+  }
+
+  // The block has seen only a share of the keys, and leaves its result to be merged.
+  SDPA_DEVICE void closing_step_of_split() {
+    start_output();
+    finish_output();
+    const ForwardWork& work = shared_.work[works_ - 1];
+    const cuda::SplitResults& results = arguments_.split_results;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const tile::RowResult result = softmax_.finish(half);
+      const int row = finished_row(half);
+      if (row >= work.sequence.query_length) continue;
+      const int64_t index = results.index(problem_, work.batch, work.head, row, blockIdx.y);
+      if (tile::first_column_of_lane() == 0) results.statistics[index] = result.statistics;
+      tile::store_row(results.means + index * problem_.value_dim, problem_.value_dim, output_, half,
+                      result.gain * gain_of_kept());
+    }
   }
 
   SDPA_DEVICE bool receive_work() {
@@ -239,6 +261,9 @@ class ForwardConsumer {
     ++steps_;
   }
 
+  SDPA_DEVICE float gain_of_kept() const {
+    return Variant::kDropout ? dropout_gain(problem_.dropout.probability) : 1.f;
+  }
   SDPA_DEVICE bool reads_mask_tile() const {
     return step_.flags.reads_mask() && arguments_.mask.pipelined();
   }
@@ -255,9 +280,8 @@ class ForwardConsumer {
     const ForwardWork& work = shared_.work[works_ - 1];
     const float sink = problem_.sinks != nullptr ? problem_.sinks[work.head] : -tile::kInfinity;
     const tile::RowResult rows[2] = {softmax_.finish(0, sink), softmax_.finish(1, sink)};
-    const float kept = Variant::kDropout ? dropout_gain(problem_.dropout.probability) : 1.f;
-    gain[0] = rows[0].gain * kept;
-    gain[1] = rows[1].gain * kept;
+    gain[0] = rows[0].gain * gain_of_kept();
+    gain[1] = rows[1].gain * gain_of_kept();
     // The first two lanes of a quad write a row each.
     const int half = tile::lane() % 4;
     if (half < 2 && finished_row(half) < work.sequence.query_length) {
@@ -303,23 +327,7 @@ class ForwardConsumer {
 template <class Config>
 __global__ void __launch_bounds__(Config::Warps::kThreads, Config::kBlocks)
     flash_forward_kernel(const __grid_constant__ ForwardArguments arguments) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<ForwardShared<Config>*>(shared_bytes);
-  if (threadIdx.x == 0) {
-    ptx::prefetch_map(arguments.query.first());
-    ptx::prefetch_map(arguments.key.first());
-    ptx::prefetch_map(arguments.value.first());
-    shared.initialize(arguments.mask);
-  }
-  clear_tiles_if_padded<Config>(arguments.problem, shared_bytes,
-                                sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value));
-  ptx::fence_for_async_units();
-  __syncthreads();
-  const auto assist = [&](int index) {
-    if (index == 0) ForwardProducer<Config>(arguments, shared).run();
-  };
-  Config::Warps::dispatch(
-      assist, [&](int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
+  stream_keys<ForwardConsumer, Config>(arguments);
 }
 
 template <class Element, class Variant, class Tuning>
@@ -327,8 +335,9 @@ void launch_forward(const ForwardArguments& arguments, int blocks, const cuda::C
   using Config = ForwardConfig<Element, Variant, Tuning>;
   constexpr int kBytes = sizeof(ForwardShared<Config>);
   static_assert(fits_shared_memory(kBytes, Config::kBlocks));
-  cuda::launch<flash_forward_kernel<Config>>({dim3(blocks), Config::Warps::kThreads, kBytes},
-                                             context, arguments);
+  cuda::launch<flash_forward_kernel<Config>>(
+      {dim3(blocks, arguments.splits.value()), Config::Warps::kThreads, kBytes}, context,
+      arguments);
 }
 
 }  // namespace sdpa_ext::flash

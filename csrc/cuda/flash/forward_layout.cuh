@@ -1,4 +1,4 @@
-// The forward kernel's compile-time configuration and its shared memory.
+// The compile-time configuration and shared memory of the forward kernel, and of dQ's own pass.
 #pragma once
 
 #include "core/dropout.h"
@@ -12,11 +12,14 @@ template <class ElementType, class VariantType, class Tuning>
 struct ForwardConfig : Tuning {
   using Element = ElementType;
   using Variant = VariantType;
+  using Arguments = ForwardArguments;
+  static constexpr bool kForGradient = false;
 
   static constexpr int kWarpgroups = Tuning::kQueries / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
 
   using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
+  using GradOutTile = SharedTile<Element, Tuning::kQueries, Tuning::kValueDim>;
   using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
   using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
   using MaskTile = MaskTileOf<Element, Variant, Tuning::kQueries, Tuning::kKeys>;
@@ -44,6 +47,8 @@ struct ForwardShared {
   Stages<typename Config::QueryTile, Config::kQueryStages> query;
   Stages<typename Config::KeyTile, Config::kStages> key;
   Stages<typename Config::ValueTile, Config::kStages> value;
+  [[no_unique_address]] Stages<typename Config::GradOutTile,
+                               Config::kForGradient ? Config::kQueryStages : 0> grad_out;
   [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
 
   // Published with its query tile, and read until its output is stored. That is before the

@@ -1,5 +1,6 @@
 // The forward's producer warp. It takes tiles of work, decides which key tiles each one visits,
 // and loads everything. The consumers follow its steps and never see a schedule or a mask summary.
+// It serves dQ's own pass too, and then loads dO with each tile of queries.
 #pragma once
 
 #include "cuda/flash/forward_layout.cuh"
@@ -8,6 +9,7 @@ namespace sdpa_ext::flash {
 
 template <class Config>
 class ForwardProducer {
+  using Arguments = typename Config::Arguments;
   static constexpr int kQueries = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
   static constexpr bool kHasMask = Config::Variant::kMask;
@@ -15,7 +17,7 @@ class ForwardProducer {
   static constexpr bool kQueryIsFreeEarly = Config::kQueryStages > 1 || Config::kQueryInRegisters;
 
  public:
-  SDPA_DEVICE ForwardProducer(const ForwardArguments& arguments, ForwardShared<Config>& shared)
+  SDPA_DEVICE ForwardProducer(const Arguments& arguments, ForwardShared<Config>& shared)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   SDPA_DEVICE void run() {
@@ -26,7 +28,7 @@ class ForwardProducer {
       const ForwardWork work{batch, head, tile * kQueries, sequence_of(problem_, batch)};
       if (work.first_query < work.sequence.query_length) produce(work);
     }
-    load_delayed_value();
+    if (!Config::kForGradient && steps_ > 0) load_value(steps_ - 1, delayed_value_);
     shared_.query_ring.fill(works_, 0,
                             [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
     if constexpr (Config::Variant::kEverything) ptx::finish_copies();  // Of the mask.
@@ -36,13 +38,11 @@ class ForwardProducer {
   SDPA_DEVICE void produce(const ForwardWork& work) {
     const Sequence& sequence = work.sequence;
     const Interval queries{work.first_query, work.first_query + kQueries};
-    if constexpr (kQueryIsFreeEarly) {
-      load_query(work);
-    } else if (ptx::elect_one()) {
-      Config::QueryTile::prefetch(arguments_.query, query_rows(work));
-    }
+    if constexpr (kQueryIsFreeEarly) load_query(work);
+    if (ptx::elect_one()) prefetch(work);
 
-    TileWalk<kHasMask> walk(tiles_covering(sequence.keys_seen_by(queries), kKeys));
+    const Interval tiles = tiles_covering(sequence.keys_seen_by(queries), kKeys);
+    TileWalk<kHasMask> walk(share_of(tiles, blockIdx.y, arguments_.splits));
     const auto coverage = [&](int tile) {
       return coverage_of(arguments_.mask, problem_, sequence, work.batch, work.head, queries,
                          {tile * kKeys, (tile + 1) * kKeys});
@@ -63,21 +63,38 @@ class ForwardProducer {
             work.sequence.query_length - work.first_query};
   }
 
+  // What is needed later, into the L2 cache.
+  SDPA_DEVICE void prefetch(const ForwardWork& work) const {
+    const RowRange rows = query_rows(work);
+    if constexpr (!kQueryIsFreeEarly) Config::QueryTile::prefetch(arguments_.query, rows);
+    if constexpr (Config::kForGradient) {
+      if constexpr (!kQueryIsFreeEarly) Config::GradOutTile::prefetch(arguments_.grad_out, rows);
+      Config::GradOutTile::prefetch(arguments_.out, rows);
+      ptx::prefetch_range_to_l2(
+          arguments_.outputs.statistics + problem_.row_index(rows.batch, rows.head, rows.first),
+          lesser(rows.count, kQueries));
+    }
+  }
+
   SDPA_DEVICE void load_query(const ForwardWork& work) {
-    shared_.query_ring.fill(
-        works_, Config::QueryTile::bytes_of(arguments_.query), [&](int stage, ptx::Barrier& full) {
-          shared_.query[stage].load(arguments_.query, query_rows(work), full);
-          ForwardWork& published = shared_.work[works_];
-          published = work;
-          if (Config::Variant::drops(problem_)) {
-            published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
-          }
-        });
+    int bytes = Config::QueryTile::bytes_of(arguments_.query);
+    if constexpr (Config::kForGradient) bytes += Config::GradOutTile::bytes_of(arguments_.grad_out);
+    shared_.query_ring.fill(works_, bytes, [&](int stage, ptx::Barrier& full) {
+      shared_.query[stage].load(arguments_.query, query_rows(work), full);
+      if constexpr (Config::kForGradient) {
+        shared_.grad_out[stage].load(arguments_.grad_out, query_rows(work), full);
+      }
+      ForwardWork& published = shared_.work[works_];
+      published = work;
+      if (Config::Variant::drops(problem_)) {
+        published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
+      }
+    });
     ++works_;
   }
 
-  // A step multiplies by its own keys and by the values of the step before, so the loads go in
-  // that order too: none waits for a buffer that frees later than its own.
+  // A forward's step multiplies by its own keys and by the values of the step before, so the loads
+  // go in that order too: none waits for a buffer that frees later than its own.
   SDPA_DEVICE void load_step(const ForwardWork& work, Visit visit, bool last) {
     const Sequence& sequence = work.sequence;
     const Interval keys{visit.index * kKeys, (visit.index + 1) * kKeys};
@@ -99,20 +116,23 @@ class ForwardProducer {
         ++masks_;
       }
     }
-    load_delayed_value();
-    delayed_value_ = rows;
+    if constexpr (Config::kForGradient) {
+      load_value(steps_, rows);
+    } else {
+      if (steps_ > 0) load_value(steps_ - 1, delayed_value_);
+      delayed_value_ = rows;
+    }
     ++steps_;
   }
 
-  SDPA_DEVICE void load_delayed_value() {
-    if (steps_ == 0) return;
-    shared_.value_ring.fill(steps_ - 1, Config::ValueTile::bytes_of(arguments_.value),
+  SDPA_DEVICE void load_value(uint32_t step, const RowRange& rows) {
+    shared_.value_ring.fill(step, Config::ValueTile::bytes_of(arguments_.value),
                             [&](int stage, ptx::Barrier& full) {
-                              shared_.value[stage].load(arguments_.value, delayed_value_, full);
+                              shared_.value[stage].load(arguments_.value, rows, full);
                             });
   }
 
-  const ForwardArguments& arguments_;
+  const Arguments& arguments_;
   const Problem& problem_;
   ForwardShared<Config>& shared_;
   uint32_t works_ = 0;

@@ -6,6 +6,7 @@ Usage: generate.py TUNING_TABLE OUTPUT_FOLDER
 from __future__ import annotations
 
 import sys
+from itertools import product
 from pathlib import Path
 
 from tuning_table import DTYPES, Row, read_rows
@@ -44,13 +45,18 @@ def tuning_name(row: Row) -> str:
     return "_".join([row.key.direction, *map(str, numbers)])
 
 
-def launcher_name(row: Row, dtype: str) -> str:
-    return f"launch_{tuning_name(row)}_{row.key.variant}_{dtype}"
+def kernel_kinds(row: Row) -> list[str]:
+    """Each has a header, a struct of arguments and a launcher of its name."""
+    return [row.key.direction, *(["grad_query"] if row.all_settings.get("dq_keys") else [])]
 
 
-def launcher_signature(row: Row, dtype: str) -> str:
+def launcher_name(row: Row, kind: str, dtype: str) -> str:
+    return f"launch_{kind}_of_{tuning_name(row)}_{row.key.variant}_{dtype}"
+
+
+def launcher_signature(row: Row, kind: str, dtype: str) -> str:
     return (
-        f"void {launcher_name(row, dtype)}(const {camel(row.key.direction)}Arguments& arguments, "
+        f"void {launcher_name(row, kind, dtype)}(const {camel(kind)}Arguments& arguments, "
         "int blocks, const cuda::Context& context)"
     )
 
@@ -59,28 +65,41 @@ def instantiation(row: Row, dtypes: list[str]) -> str:
     key = row.key
     settings = {"head_dim": key.head_dim, "value_dim": key.value_dim, **row.all_settings}
     lines = [
-        f'#include "cuda/flash/{key.direction}.cuh"',
+        *(f'#include "cuda/flash/{kind}.cuh"' for kind in kernel_kinds(row)),
         "namespace sdpa_ext::flash {",
         f"struct {tuning_name(row)} {{",
         *(f"  static constexpr int k{camel(name)} = {value};" for name, value in settings.items()),
         "};",
     ]
-    for dtype in dtypes:
+    for kind, dtype in product(kernel_kinds(row), dtypes):
         parameters = f"{ELEMENTS[dtype][0]}, {camel(key.variant)}, {tuning_name(row)}"
-        call = f"launch_{key.direction}<{parameters}>(arguments, blocks, context);"
-        lines.append(f"{launcher_signature(row, dtype)} {{ {call} }}")
+        call = f"launch_{kind}<{parameters}>(arguments, blocks, context);"
+        lines.append(f"{launcher_signature(row, kind, dtype)} {{ {call} }}")
     return "\n".join([*lines, "}", ""])
 
 
+def braced(*members: object) -> str:
+    return "{" + ", ".join(map(str, members)) + "}"
+
+
 def registry_entry(row: Row, dtype: str) -> str:
+    """Initialises a ForwardKernel or a BackwardKernel of arguments.h."""
     key, settings = row.key, row.all_settings
     traits = " | ".join(f"k{camel(trait)}" for trait in key.traits) or "0"
-    return (
-        f"    {{{{DType::{ELEMENTS[dtype][2]}, {key.head_dim}, {key.value_dim}, "
-        f"VariantName::{camel(key.variant)}, {traits}}}, {settings['queries']}, "
-        f"{settings['keys']}, {settings['blocks']}, {int(settings.get('chores', 0) > 0)}, "
-        f"{launcher_name(row, dtype)}}},"
-    )
+    variant = f"VariantName::{camel(key.variant)}"
+    launcher = launcher_name(row, key.direction, dtype)
+    dims = key.head_dim, key.value_dim
+    most_keys = settings.get("dq_most_keys", 0)
+    members: list[object] = [
+        braced(settings["queries"], settings["keys"], settings["blocks"], launcher),
+        braced(f"DType::{ELEMENTS[dtype][2]}", *dims, variant, traits, most_keys),
+    ]
+    if key.direction == "backward":
+        members.append(int(settings["chores"] > 0))
+    if "grad_query" in kernel_kinds(row):
+        launcher = launcher_name(row, "grad_query", dtype)
+        members.append(braced(settings["dq_queries"], settings["dq_keys"], 1, launcher))
+    return f"    {braced(*members)},"
 
 
 def registry(rows: list[Row]) -> str:
@@ -92,9 +111,13 @@ def registry(rows: list[Row]) -> str:
             if row.key.direction == direction
             for dtype in DTYPES[row.key.dtype]
         ]
-        kernel_type = f"const CompiledKernel<{camel(direction)}Arguments>"
+        kernel_type = f"const {camel(direction)}Kernel"
         lines += [
-            *(f"{launcher_signature(*kernel)};" for kernel in kernels),
+            *(
+                f"{launcher_signature(row, kind, dtype)};"
+                for row, dtype in kernels
+                for kind in kernel_kinds(row)
+            ),
             f"std::span<{kernel_type}> {direction}_kernels() {{",
             f"  static {kernel_type} kernels[] = {{",
             *(registry_entry(*kernel) for kernel in kernels),

@@ -1,6 +1,6 @@
 #include "cuda/flash/mask_source.h"
 
-#include "cuda/flash/element.cuh"
+#include "cuda/element.cuh"
 #include "cuda/flash/tensor_map.h"
 #include "cuda/runtime.cuh"
 #include "cuda/tile/fragment.cuh"
@@ -30,7 +30,7 @@ bool tma_can_read(const ScoreTensor& mask) {
 }
 
 // No larger than the query, key and value, so that scratch memory stays linear in the length.
-bool is_small(const Problem& problem) {
+bool is_cheap_to_copy(const Problem& problem) {
   const int64_t rows = int64_t{problem.heads} * problem.query_length +
                        int64_t{2} * problem.kv_heads * problem.key_length;
   return PaddedShape(problem).size() <= problem.batch * rows * problem.head_dim;
@@ -68,7 +68,7 @@ ScoreTensor padded_copy(const Problem& problem, cuda::Context& context) {
   const DType dtype = problem.dtype;
   const PaddedShape shape(problem);
   void* data = context.allocate_bytes(shape.size() * size_of(dtype));
-  with_element(dtype, [&]<class Element>() {
+  cuda::with_element(dtype, [&]<class Element>() {
     const dim3 blocks(ceil_div<int64_t>(shape.size() / 8, kThreads));
     cuda::launch<pad_mask_kernel<Element>>({blocks, kThreads}, context, problem.mask, shape,
                                            problem.key_length, static_cast<Element*>(data));
@@ -85,7 +85,7 @@ ScoreTensor padded_copy(const Problem& problem, cuda::Context& context) {
 bool suits_bias_variant(const Problem& problem) {
   const ScoreTensor& mask = problem.mask;
   return (mask.dtype == problem.dtype || mask.dtype == DType::Bool) &&
-         (tma_can_read(mask) || is_small(problem));
+         (tma_can_read(mask) || is_cheap_to_copy(problem));
 }
 
 MaskRoute general_route(const ScoreTensor& mask) {
@@ -113,11 +113,20 @@ MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_qu
   source.route = variant == VariantName::General ? general_route(problem.mask) : MaskRoute::Aligned;
   if (source.route == MaskRoute::Aligned) {
     const bool copied = !tma_can_read(problem.mask);
-    const ScoreTensor mask = copied ? padded_copy(problem, context) : problem.mask;
-    source.map = make_tensor_map(
-        {mask.data, mask.batch_stride, mask.head_stride, mask.query_stride}, mask.dtype,
-        copied ? PaddedShape(problem).keys : problem.key_length, tile_queries, Columns::Keys);
+    source.aligned = copied ? padded_copy(problem, context) : problem.mask;
+    source.aligned_keys = copied ? PaddedShape(problem).keys : problem.key_length;
   }
+  return for_tiles_of(tile_queries, source);
+}
+
+MaskSource for_tiles_of(int tile_queries, MaskSource source) {
+  if (source.route != MaskRoute::Aligned) return source;
+  const ScoreTensor& mask = source.aligned;
+  const bool one_row = mask.query_stride == 0 && size_of(mask.dtype) == 2;
+  source.row_bits = one_row ? 0 : ~0u;
+  source.map =
+      make_tensor_map({mask.data, mask.batch_stride, mask.head_stride, mask.query_stride},
+                      mask.dtype, source.aligned_keys, one_row ? 1 : tile_queries, Columns::Keys);
   return source;
 }
 

@@ -12,4 +12,7 @@ VariantName variant_for(const Problem&);
 // misaligned mask into scratch memory; they are chosen only if it is small.
 MaskSource prepare_mask(const Problem&, VariantName, int tile_queries, cuda::Context&);
 
+// The same mask, for a kernel with another tile.
+MaskSource for_tiles_of(int tile_queries, MaskSource);
+
 }  // namespace sdpa_ext::flash

@@ -24,8 +24,11 @@ class AlignedMaskTile {
   template <int kStages>
   SDPA_DEVICE void load(Ring<kStages>& ring, uint32_t item, const MaskSource& source,
                         const ScoreTensor&, const MaskPart& part) {
-    ring.fill(item, sizeof(tile_), [&](int, ptx::Barrier& full) {
-      tile_.load_keys(source.map, part.queries, part.keys.begin, full);
+    const bool one_row = source.row_bits == 0;
+    RowRange rows = part.queries;
+    if (one_row) rows.count = kQueries;
+    ring.fill(item, sizeof(tile_) / (one_row ? kQueries : 1), [&](int, ptx::Barrier& full) {
+      tile_.load_keys(source.map, rows, part.keys.begin, full);
     });
   }
 
@@ -33,16 +36,16 @@ class AlignedMaskTile {
   // transposed, the warp's rows are keys, and so the tile's columns.
   template <bool kTransposed, int kColumns>
   SDPA_DEVICE void add_to(tile::Fragment<kColumns>& scores, float scale, int first_row,
-                          const MaskSource&, const ScoreTensor&, int, int) const {
+                          const MaskSource& source, const ScoreTensor&, int, int) const {
     if constexpr (sizeof(Entry) == 2) {
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
         const int lane = tile::lane();
         uint32_t pairs[4];
+        const uint32_t row = (first_row + lane % 16) & source.row_bits;
         ptx::load_matrices<kTransposed>(
-            pairs, kTransposed ? tile_.transposed_block(column, first_row)
-                               : tile_.address() +
-                                     tile_.offset(first_row + lane % 16, column + lane / 16 * 8));
+            pairs, kTransposed ? tile_.transposed_block(column, first_row, source.row_bits)
+                               : tile_.address() + tile_.offset(row, column + lane / 16 * 8));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 bias = ptx::unpack<Entry>(pairs[i]);

@@ -6,9 +6,7 @@
 #include "cuda/flash/arguments.h"
 #include "cuda/flash/read_ahead.cuh"
 #include "cuda/flash/row_terms.cuh"
-
 #include "cuda/flash/transposed_sums.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace sdpa_ext::flash {
 
@@ -77,7 +75,8 @@ class QueryTilePass {
     float delta = 0.f;
     bool any_shift = false;
     reader.stream(units.count, locate, [&](int unit, auto part) {
-      const float sum = tile::quad_sum(dot(part(0), part(1)) + dot(part(2), part(3)));
+      const float sum =
+          tile::quad_sum(dot<Element>(part(0), part(1)) + dot<Element>(part(2), part(3)));
       const int turn = units.turn(unit);
       if (turn % 4 == member) delta += sum;
       if (unit + 1 < units.count && units.turn(unit + 1) / 4 == turn / 4) return;
@@ -116,20 +115,17 @@ class QueryTilePass {
 
  private:
   // Returns whether the query has a shift.
-  SDPA_DEVICE bool write_terms(int query, float delta) const {
+  SDPA_DEVICE bool write_terms(int query, float overlap) const {
     if (query >= blocks_.queries) return false;
-    tile::WeightRecipe recipe{0.f, tile::kInfinity};
+    QueryTerms own;
     if (query < rows_) {
       const int64_t index = problem_.row_index(batch_, head_, first_row_ + query);
-      if (arguments_.gradients.lse != nullptr) delta -= __ldg(arguments_.gradients.lse + index);
-      recipe = tile::weight_recipe<Element>(arguments_.outputs.statistics[index]);
+      const float* grad_lse = arguments_.gradients.lse;
+      own = QueryTerms::of<Element>(arguments_.outputs.statistics[index], overlap,
+                                    grad_lse != nullptr ? __ldg(grad_lse + index) : 0.f);
     }
-    float* target = terms() + 4 + term_position(query);
-    target[0] = recipe.offset;
-    // A row that sees nothing adds nothing, whatever gradient its LSE of -inf was given.
-    target[blocks_.queries] = recipe.offset == tile::kInfinity ? 0.f : delta;
-    target[2 * blocks_.queries] = recipe.shift;
-    return recipe.shift != 0.f;
+    own.store(terms(), blocks_.queries, query);
+    return own.recipe.shift != 0.f;
   }
 
   SDPA_DEVICE float* terms() const {
@@ -141,17 +137,6 @@ class QueryTilePass {
   }
   SDPA_DEVICE Element* row_of(const RowTensor& tensor, int query) const {
     return tensor.row<Element>(batch_, head_, first_row_ + query);
-  }
-
-  SDPA_DEVICE static float dot(uint4 a, uint4 b) {
-    const uint32_t left[] = {a.x, a.y, a.z, a.w}, right[] = {b.x, b.y, b.z, b.w};
-    float sum = 0.f;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 x = ptx::unpack<Element>(left[i]), y = ptx::unpack<Element>(right[i]);
-      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
-    }
-    return sum;
   }
 
   const BackwardArguments& arguments_;

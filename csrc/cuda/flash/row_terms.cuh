@@ -1,7 +1,7 @@
 // What the backward needs to know about each query of a tile, in the order its lanes read it.
 #pragma once
 
-#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/softmax.cuh"
 
 namespace sdpa_ext::flash {
 
@@ -46,9 +46,14 @@ class FetchedTerms {
 // Loaded with every tile of queries.
 template <int kQueries>
 struct alignas(16) RowTerms {
-  int any_shift[4];              // The first says whether any shift is not 0.
+  uint64_t shifted[2];           // A byte for each 16 queries. All are 0 if all shifts are.
   ColumnTerms<kQueries> offset;  // Of the WeightRecipe; +inf past the last query.
   ColumnTerms<kQueries> delta;   // rowsum(dO * O) - dLSE
+
+  SDPA_DEVICE bool any_shift() const {
+    static_assert(kQueries <= 128);
+    return (shifted[0] & ~uint64_t{0} >> (64 - kQueries / 16 * 8)) != 0;
+  }
 };
 
 template <int kQueries>
@@ -59,5 +64,40 @@ struct StoredTerms {
 
 // The size of a StoredTerms, for a tile size known at run time.
 SDPA_HOST_DEVICE constexpr int floats_in_row_terms(int queries) { return 4 + 3 * queries; }
+
+// The terms of one query. One that does not exist keeps these defaults.
+struct QueryTerms {
+  tile::WeightRecipe recipe{0.f, tile::kInfinity};
+  float delta = 0.f;
+
+  // `overlap` is rowsum(dO * O).
+  template <class Element>
+  SDPA_DEVICE static QueryTerms of(RowStatistics statistics, float overlap, float grad_lse) {
+    const tile::WeightRecipe recipe = tile::weight_recipe<Element>(statistics);
+    // A row that sees nothing adds nothing, whatever gradient its LSE of -inf was given.
+    return {recipe, recipe.offset == tile::kInfinity ? 0.f : overlap - grad_lse};
+  }
+
+  // Into a StoredTerms of `queries`.
+  SDPA_DEVICE void store(float* terms, int queries, int query) const {
+    float* target = terms + 4 + term_position(query);
+    target[0] = recipe.offset;
+    target[queries] = delta;
+    target[2 * queries] = recipe.shift;
+  }
+};
+
+// Of eight 16-bit values each.
+template <class Element>
+SDPA_DEVICE float dot(uint4 a, uint4 b) {
+  const uint32_t left[] = {a.x, a.y, a.z, a.w}, right[] = {b.x, b.y, b.z, b.w};
+  float sum = 0.f;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 x = ptx::unpack<Element>(left[i]), y = ptx::unpack<Element>(right[i]);
+    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+  }
+  return sum;
+}
 
 }  // namespace sdpa_ext::flash

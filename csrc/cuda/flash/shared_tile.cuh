@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/flash/tensor_map.h"
+#include "cuda/ptx/hints.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/fragment.cuh"
@@ -56,6 +57,10 @@ struct alignas(1024) SharedTile {
            (within_row ^ (row % 8 * 16));
   }
   SDPA_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
+  // The 16 bytes that start at a column.
+  SDPA_DEVICE uint4 chunk(int row, int column) const {
+    return *reinterpret_cast<const uint4*>(bytes + offset(row, column));
+  }
 
   // The rows from `first_row` on, summed across.
   SDPA_DEVICE SharedOperand<kPanelBytes, false> across(int first_row = 0) const {
@@ -114,11 +119,12 @@ struct alignas(1024) SharedTile {
   }
 
   // Where a lane points to move, transposed, the 16 x 16 block that starts at (row, column).
-  SDPA_DEVICE uint32_t transposed_block(int row, int column) const {
+  // With `row_bits` of 0, the first row stands for all.
+  SDPA_DEVICE uint32_t transposed_block(int row, int column, uint32_t row_bits = ~0u) const {
     const uint32_t lane = tile::lane();
     // Left to itself, the compiler keeps each term of the offset in a register of its own.
-    return address() + row * kPanelRowBytes +
-           ptx::opaque(offset(lane / 16 * 8 + lane % 8, column + (lane & 8)));
+    return address() + row * (kPanelRowBytes & row_bits) +
+           ptx::opaque(offset((lane / 16 * 8 + lane % 8) & row_bits, column + (lane & 8)));
   }
 
  private:

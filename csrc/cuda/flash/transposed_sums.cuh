@@ -7,7 +7,7 @@
 // and a last pass turns them into rows.
 #pragma once
 
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/hints.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/store.cuh"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 DTYPES = {"fp16": ("fp16",), "bf16": ("bf16",), "half": ("fp16", "bf16")}
 VARIANTS = ("plain", "bias", "dropout", "general")
 # In rising weight, as in core/tuning.h.
-TRAITS = ("short", "causal", "fits_128", "few_keys", "small", "tiny")
+TRAITS = ("short", "causal", "fits_128", "few_keys", "few_queries", "costly_sums", "small", "tiny")
 COMMON_SETTINGS = {"queries": 128, "keys": 128, "stages": 2, "mask_stages": 2, "blocks": 1}
 DEFAULT_SETTINGS = {
     "forward": {
@@ -23,10 +23,16 @@ DEFAULT_SETTINGS = {
         **COMMON_SETTINGS,
         "grad_stages": 2,
         "key_stages": 1,
+        "value_stages": 1,
         "outbox": 0,
         "passes": 1,
         "chores": 0,
         "lean_producer": 0,
+        "dq_most_keys": 0,
+        "dq_keys": 0,
+        "dq_queries": 128,
+        "dq_stages": 4,
+        "dq_in_registers": 1,
     },
 }
 

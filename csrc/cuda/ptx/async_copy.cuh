@@ -8,13 +8,6 @@
 
 namespace sdpa_ext::ptx {
 
-// The same address, which the compiler must then keep whole, not rebuild from parts at each use.
-template <class T>
-SDPA_DEVICE T* kept(T* address) {
-  asm("" : "+l"(address));
-  return address;
-}
-
 // Copies 16 aligned bytes if they exist, and otherwise writes zeros without reading `source`.
 SDPA_DEVICE void copy_async_or_zero(uint32_t destination, const void* source, bool exists) {
   asm volatile(

@@ -44,18 +44,6 @@ class Barrier {
 #endif
   }
 
-  // May sleep a while before it says no.
-  SDPA_DEVICE bool has_ended(uint32_t parity) {
-    uint32_t ended;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-        " selp.b32 %0, 1, 0, p; }"
-        : "=r"(ended)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return ended;
-  }
-
   SDPA_DEVICE bool has_ended_now(uint32_t parity) {
     uint32_t ended;
     asm volatile(
@@ -70,6 +58,18 @@ class Barrier {
   SDPA_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
+  // May sleep a while before it says no.
+  SDPA_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.b32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
+  }
+
   uint64_t state_;
 };
 

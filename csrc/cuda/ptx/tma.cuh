@@ -45,6 +45,14 @@ SDPA_DEVICE void prefetch_bytes_to_l2(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
+// Of any alignment; up to 15 bytes at each end are left out.
+template <class T>
+SDPA_DEVICE void prefetch_range_to_l2(const T* first, int count) {
+  const int lead = -reinterpret_cast<uintptr_t>(first) % 16;
+  const int bytes = (count * static_cast<int>(sizeof(T)) - lead) & ~15;
+  if (bytes > 0) prefetch_bytes_to_l2(reinterpret_cast<const char*>(first) + lead, bytes);
+}
+
 SDPA_DEVICE void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::

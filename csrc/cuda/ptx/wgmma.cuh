@@ -30,33 +30,4 @@ SDPA_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The same value, about which the compiler then knows nothing.
-SDPA_DEVICE uint32_t opaque(uint32_t value) {
-  asm("" : "+r"(value));
-  return value;
-}
-
-// The same value, from which nothing is derived before this point.
-SDPA_DEVICE uint32_t pinned(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-// A copy that ptxas cannot merge with its source. Merged into a running product's operand, the
-// source would be written too soon, and ptxas would serialise the products. Grids have no depth.
-SDPA_DEVICE uint32_t real_copy(uint32_t value) { return value * gridDim.z; }
-
-// Keeps the compiler from moving any use of these registers across this point.
-template <int kCount>
-SDPA_DEVICE void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-
-template <int kCount>
-SDPA_DEVICE void pin(uint32_t (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
 }  // namespace sdpa_ext::ptx

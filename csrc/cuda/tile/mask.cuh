@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/sequence.h"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/hints.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/fragment.cuh"
 

@@ -4,7 +4,7 @@
 #include "core/problem.h"
 #include "cuda/ptx/math.cuh"
 
-namespace sdpa_ext::flash {
+namespace sdpa_ext::cuda {
 
 // Calls function<Element>().
 template <class Function>
@@ -16,4 +16,4 @@ void with_element(DType dtype, Function function) {
   }
 }
 
-}  // namespace sdpa_ext::flash
+}  // namespace sdpa_ext::cuda
