@@ -102,8 +102,8 @@ def choose_winners(times: list[tuple[Row, list[float | str]]], present: list[Row
 def fingerprint(table: str, root: Path = ROOT) -> str:
     """Of the rows and the sources. The usual table is left out: winners are merged into it."""
     digest = hashlib.sha256(table.encode())
-    for folder in ("csrc", "cmake", "python"):
-        for path in sorted((root / folder).rglob("*")):
+    for pattern in ("CMakeLists.txt", "setup.py", "csrc/**/*", "cmake/*", "python/**/*"):
+        for path in sorted(root.glob(pattern)):
             if path.suffix in SOURCE_SUFFIXES or path.name == "CMakeLists.txt":
                 digest.update(path.read_bytes())
     return digest.hexdigest()

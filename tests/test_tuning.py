@@ -79,12 +79,16 @@ def test_kernels_are_counted_by_direction_and_dtype():
     assert tune.kernel_indices(rows) == [1, 0, 2]
 
 
-def test_a_build_is_reused_until_its_rows_or_sources_change(tmp_path):
-    kernel, table = tmp_path / "csrc/kernel.cuh", tmp_path / "csrc/tuning.txt"
-    kernel.parent.mkdir()
-    kernel.write_text("before")
+@pytest.mark.parametrize(
+    "name", ["csrc/cuda/kernel.cuh", "cmake/cuda.cmake", "CMakeLists.txt", "setup.py"]
+)
+def test_a_build_is_reused_until_its_rows_or_sources_change(tmp_path, name):
+    source, table = tmp_path / name, tmp_path / "csrc/tuning.txt"
+    for path in (source, table):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("before")
     first = tune.fingerprint("rows", tmp_path)
     table.write_text("a winner")
     assert tune.fingerprint("rows", tmp_path) == first != tune.fingerprint("others", tmp_path)
-    kernel.write_text("after")
+    source.write_text("after")
     assert tune.fingerprint("rows", tmp_path) != first
