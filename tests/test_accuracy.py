@@ -94,10 +94,7 @@ def assert_as_accurate_as_stock(kernel, arguments, **options):
 
 @on_every_kernel(PLAIN, CAUSAL, DECODING)
 @pytest.mark.parametrize("kind", KINDS)
-def test_scores_like_a_models(kernel, case, kind, request):
-    if kernel is EFFICIENT and case.dtype == FP32 and kind in ("offset", "rising"):
-        reason = "tensor cores truncate the sums of large scores; see docs/support.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_scores_like_a_models(kernel, case, kind):
     assert_as_accurate_as_stock(kernel, arguments_with(KINDS[kind], case, kernel.device))
 
 

@@ -102,16 +102,12 @@ SDPA_DEVICE float column_factor(const StreamedTile<Shape>& streamed, int slot) {
 }
 
 template <class Shape>
+  requires(!Shape::kSplit)
 SDPA_DEVICE void score_product(Scores<Shape>& scores, Warp<Shape> warp,
                                const Resident<Shape>& resident,
                                const StreamedTile<Shape>& streamed) {
-  // Every mma truncates its sum, so the small products of a split are summed apart.
-  Scores<Shape> small;
 #pragma unroll
-  for (int strip = 0; strip < Shape::kStrips; ++strip) {
-    scores[strip].fill(0.f);
-    small[strip].fill(0.f);
-  }
+  for (auto& strip : scores) strip.fill(0.f);
 #pragma unroll
   for (int dim = 0; dim < Shape::kSliceDim; dim += 16) {
     Square<Shape> left[Shape::kStrips];
@@ -122,22 +118,60 @@ SDPA_DEVICE void score_product(Scores<Shape>& scores, Warp<Shape> warp,
       const auto right = streamed.transposed_right_operand(0, warp.first_dim(), column, dim);
 #pragma unroll
       for (int strip = 0; strip < Shape::kStrips; ++strip) {
-        multiply<Shape>(scores[strip].values + column / 2, left[strip].parts[kHigh],
-                        right.parts[kHigh]);
-        if constexpr (Shape::kSplit) {
-          multiply_across(small[strip].values + column / 2, left[strip], right);
-        }
+        multiply<Shape>(scores[strip].values + column / 2, left[strip].parts[0], right.parts[0]);
       }
     }
   }
-  if constexpr (Shape::kSplit) {
+}
+
+// An mma truncates every product to the precision of its largest addend, so one large channel would
+// cost all the later ones their low bits. The tensor cores therefore sum only a short run of
+// channels, small products first, and the runs are added outside them.
+template <class Shape>
+  requires(Shape::kSplit)
+SDPA_DEVICE void score_product(Scores<Shape>& scores, Warp<Shape> warp,
+                               const Resident<Shape>& resident,
+                               const StreamedTile<Shape>& streamed) {
+  constexpr int kSteps = 2;  // Of 16 channels, in a run.
 #pragma unroll
-    for (int strip = 0; strip < Shape::kStrips; ++strip) {
-      scores[strip].for_each([&](float& x, int half, int slot) {
-        const float factor = resident.factor(strip, half) * column_factor(streamed, slot);
-        x = __fmul_rn(x + small[strip](half, slot), factor);
-      });
+  for (int dim = 0; dim < Shape::kSliceDim; dim += 16 * kSteps) {
+    Square<Shape> left[Shape::kStrips][kSteps];
+#pragma unroll
+    for (int i = 0; i < Shape::kStrips * kSteps; ++i) {
+      left[i / kSteps][i % kSteps] = resident.square(i / kSteps, dim + i % kSteps * 16);
     }
+#pragma unroll
+    for (int column = 0; column < Shape::kColumns; column += 16) {
+      Square<Shape> right[kSteps];
+      tile::Fragment<16> runs[Shape::kStrips] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        right[step] =
+            streamed.transposed_right_operand(0, warp.first_dim(), column, dim + 16 * step);
+#pragma unroll
+        for (int strip = 0; strip < Shape::kStrips; ++strip) {
+          multiply_across(runs[strip].values, left[strip][step], right[step]);
+        }
+      }
+#pragma unroll
+      for (int strip = 0; strip < Shape::kStrips; ++strip) {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          multiply<Shape>(runs[strip].values, left[strip][step].parts[kHigh],
+                          right[step].parts[kHigh]);
+        }
+        runs[strip].for_each([&](float& x, int half, int slot) {
+          float& score = scores[strip](half, column / 4 + slot);
+          score = dim == 0 ? x : score + x;
+        });
+      }
+    }
+  }
+#pragma unroll
+  for (int strip = 0; strip < Shape::kStrips; ++strip) {
+    scores[strip].for_each([&](float& x, int half, int slot) {
+      x = __fmul_rn(x, resident.factor(strip, half) * column_factor(streamed, slot));
+    });
   }
 }
 
