@@ -130,14 +130,15 @@ def test_a_jagged_gradient_goes_on_to_the_layer_before(create_graph, way):
     assert found.requires_grad == create_graph
 
 
-@pytest.mark.parametrize("changed", ["input", "output"])
+@pytest.mark.parametrize("changed", ["input", "constant", "output"])
 def test_a_jagged_tensor_changed_before_the_backward_is_noticed(changed):
     rows = torch.randn(12, 2, 16, device=DEVICE, requires_grad=True)
     x = jagged(rows, torch.tensor([0, 5, 12], device=DEVICE), 7).sin()
-    with served("forward"), pytest.raises(RuntimeError, match="inplace"):
-        out = sdpa(x, x, x)
+    constant = x.detach().cos()
+    with sdpa_ext.sdpa_kernel(strict=True), pytest.raises(RuntimeError, match="inplace"):
+        out = sdpa(constant, x, x)
         with torch.no_grad():
-            (x if changed == "input" else out).mul_(2)
+            {"input": x, "constant": constant, "output": out}[changed].mul_(2)
         out.values().sum().backward()
 
 

@@ -1,10 +1,11 @@
 """Serves F.scaled_dot_product_attention on nested tensors of the jagged layout.
 
 Each operation on such a tensor runs in Python, even `dim()`, and takes about as long as a small
-attention call. So this reads their attributes, and makes one view of each.
+attention call. So this reads their attributes instead.
 """
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,11 +57,11 @@ def _attend(
         and not same_sequences
         and _stock_would_run_flash(query, key, value, dropout_p, enable_gqa)
     )
-    values = NestedTensor.values if detect_fake_mode() else _Values.apply
+    query_rows, key_rows, value_rows = (x.transpose(0, 1) for x in _values_of(query, key, value))
     out = varlen_attention(
-        values(query).transpose(0, 1),
-        values(key).transpose(0, 1),
-        values(value).transpose(0, 1),
+        query_rows,
+        key_rows,
+        value_rows,
         query_offsets,
         key_offsets,
         max_q,
@@ -82,23 +83,46 @@ def _attend(
     )
 
 
+def _values_of(*tensors: Jagged) -> Sequence[torch.Tensor]:
+    if detect_fake_mode():
+        return [each.values() for each in tensors]
+    return _Values.apply(*tensors) if torch.is_grad_enabled() else [x._values for x in tensors]
+
+
 class _Values(torch.autograd.Function):
-    """`values()`, whose own backward spends most of a step's host time on nesting."""
+    """`values()` of each tensor, which with its backward would take most of a step's host time."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Jagged) -> torch.Tensor:
-        ctx.offsets, ctx.length_bounds = tensor._offsets, tensor._metadata_cache
-        return tensor.values()
+    def forward(ctx: Any, *tensors: Jagged) -> tuple[torch.Tensor, ...]:
+        values = tuple(each._values.detach() for each in tensors)
+        ctx.save_for_backward(*tensors)
+        ctx.nesting = [(each._offsets, each._metadata_cache) for each in tensors]
+        ctx.set_materialize_grads(False)
+        learns = ctx.needs_input_grad
+        ctx.mark_non_differentiable(*(x for index, x in enumerate(values) if not learns[index]))
+        return values
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Jagged:
-        if torch.is_grad_enabled():  # Only a view keeps the graph.
-            return nested_view_from_values_offsets_lengths(gradient, ctx.offsets, None, 2)
-        # The rest of `__init__` marks dims as dynamic, which no compiled backward looks at.
-        nested = NestedTensor.__new__(NestedTensor, gradient, ctx.offsets, _ragged_idx=2)
-        nested._values, nested._offsets, nested._lengths = gradient, ctx.offsets, None
-        nested._metadata_cache = dict(ctx.length_bounds)
-        return nested
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Jagged, ...]:
+        try:
+            _ = ctx.saved_tensors  # A change in place does not show in the values' own version.
+        except NotImplementedError:  # From wording PyTorch's message about it.
+            raise RuntimeError(
+                "sdpa_ext: a jagged query, key or value that the backward needs has been modified "
+                "by an inplace operation"
+            ) from None
+        pairs = zip(gradients, ctx.nesting, strict=True)
+        return tuple(None if x is None else _nested(x, *nesting) for x, nesting in pairs)
+
+
+def _nested(gradient: torch.Tensor, offsets: torch.Tensor, length_bounds: dict[str, Any]) -> Jagged:
+    if torch.is_grad_enabled():  # Only a view keeps the graph.
+        return nested_view_from_values_offsets_lengths(gradient, offsets, None, 2)
+    # The rest of `__init__` marks dims as dynamic, which no compiled backward looks at.
+    nested = NestedTensor.__new__(NestedTensor, gradient, offsets, _ragged_idx=2)
+    nested._values, nested._offsets, nested._lengths = gradient, offsets, None
+    nested._metadata_cache = dict(length_bounds)
+    return nested
 
 
 def _is_ragged_attention(query: Jagged, key: Jagged, value: Jagged, mask: object) -> bool:
