@@ -1,5 +1,6 @@
 #include "torch/results.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
@@ -10,6 +11,8 @@
 
 namespace sdpa_ext {
 namespace {
+
+constexpr c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
 
 // A dense tensor whose dims lie in memory in the order of `model`'s, matched from the last. Dims
 // that the model lacks, expands or has of size 1 say nothing of order, and keep their place.
@@ -43,24 +46,32 @@ Tensor empty_in_order_of(const Tensor& model, c10::SymIntArrayRef sizes) {
     strides[*dim] = stride;
     stride *= sizes[*dim].max(1);
   }
-  return at::empty_strided_symint(sizes, strides, model.options());
+  if (!model.is_cuda()) return at::empty_strided_symint(sizes, strides, model.options());
+  return at::detail::empty_strided_symint_generic(sizes, strides, c10::GetAllocator(at::kCUDA),
+                                                  kCudaKeys, model.scalar_type());
 }
 
 Tensor empty_gradient(const Tensor& input) { return empty_in_order_of(input, input.sym_sizes()); }
 
 }  // namespace
 
+Tensor uninitialized(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
+  if (!options.device().is_cuda()) return at::empty_symint(sizes, options);
+  return at::detail::empty_generic_symint(sizes, c10::GetAllocator(at::kCUDA), kCudaKeys,
+                                          options.dtype().toScalarType(), std::nullopt);
+}
+
 ForwardResults allocate_results(const Call& call, const Shape& shape) {
   const at::TensorOptions options = call.query.options();
   const at::TensorOptions wide = options.dtype(accumulator_of(call.query.scalar_type()));
-  return {empty_in_order_of(call.query, shape.out()), at::empty_symint(shape.lse(), wide),
-          at::empty_symint(shape.statistics(), wide),
-          at::empty({call.dropout_p > 0 ? 2 : 0}, options.dtype(at::kLong))};
+  return {empty_in_order_of(call.query, shape.out()), uninitialized(shape.lse(), wide),
+          uninitialized(shape.statistics(), wide),
+          uninitialized({call.dropout_p > 0 ? 2 : 0}, options.dtype(at::kLong))};
 }
 
 BackwardResults allocate_gradients(const Call& call, bool mask_needs_grad) {
   return {empty_gradient(call.query), empty_gradient(call.key), empty_gradient(call.value),
-          mask_needs_grad ? empty_gradient(call.mask) : at::empty({0}, call.query.options())};
+          mask_needs_grad ? empty_gradient(call.mask) : uninitialized({0}, call.query.options())};
 }
 
 JvpResults allocate_jvp_results(const Call& call, const Shape& shape) {

@@ -6,6 +6,10 @@
 namespace sdpa_ext {
 
 // Uninitialised.
+// at::empty, but for the current GPU it goes straight to the allocator. That is quicker, and in
+// deterministic mode spares a pass that would fill the tensor with NaN.
+Tensor uninitialized(c10::SymIntArrayRef sizes, const at::TensorOptions&);
+
 ForwardResults allocate_results(const Call&, const Shape&);
 BackwardResults allocate_gradients(const Call&, bool mask_needs_grad);
 JvpResults allocate_jvp_results(const Call&, const Shape&);
