@@ -205,7 +205,7 @@ GROUPS: dict[str, list[Case]] = {
     ],
     "finite-mask": [
         replace(case, name=f"{case.name}-{size}", mask_fill=-float(size))
-        for size in ("1e4", "1e9")
+        for size in ("inf", "1e4", "1e9")
         for case in MASKED
     ],
     "flex": [

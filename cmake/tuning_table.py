@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 DTYPES = {"fp16": ("fp16",), "bf16": ("bf16",), "half": ("fp16", "bf16"), "fp32": ("fp32",)}
-VARIANTS = ("plain", "alibi", "softcap", "bias", "dropout", "general", "mod")
+VARIANTS = ("plain", "alibi", "softcap", "bits", "bias", "dropout", "general", "mod")
 # In rising weight, as in plan/tuning.h.
 TRAITS = ("short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
 # The kind of an sm80 row that serves where the usual one does not fit shared memory.

@@ -117,3 +117,21 @@ def device(request):
 @pytest.fixture(params=[BF16, FP16, FP32], ids=DTYPE_NAMES.get)
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def narrow_stream():
+    """A stream confined to 8 multiprocessors, while the device still reports all of them."""
+    from torch.cuda.green_contexts import GreenContext
+
+    torch.cuda.synchronize()
+    try:
+        context = GreenContext.create(num_sms=8, device_id=torch.cuda.current_device())
+        stream = context.Stream()
+    except (RuntimeError, AttributeError) as error:
+        pytest.skip(f"no green contexts here: {error}")
+    CONTEXTS_IN_USE.append(context)
+    return stream
+
+
+CONTEXTS_IN_USE = []  # The allocator remembers their streams for as long as the process lives.

@@ -103,11 +103,10 @@ class Kernel:
             return {"portable"}
         if query.dtype == torch.float32 or widest > 256:
             return {"efficient"}
-        family = "efficient" if torch.are_deterministic_algorithms_enabled() else self.family
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
         keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
         few_queries = queries <= (64 if keys >= 1024 else 16)
-        return {family, "decode"} if few_queries else {family}
+        return {self.family, "decode"} if few_queries else {self.family}
 
 
 FLASH = Kernel("flash", "flash", "cuda")

@@ -40,10 +40,12 @@ class Call:
     multiprocessors: int = 0  # Few make each block of a persistent kernel take several tiles.
     shared_memory: int = 0
     lengths: tuple[int, ...] | None = None  # Of a ragged batch.
+    deterministic: bool = False
 
     def __str__(self):
         limits = f" sm{self.multiprocessors} smem{self.shared_memory}"
-        return f"{self.backend} {self.case}{limits}{' ragged' if self.lengths else ''}"
+        kinds = " ragged" * bool(self.lengths) + " deterministic" * self.deterministic
+        return f"{self.backend} {self.case}{limits}{kinds}"
 
 
 def calls_for_flash_rows():
@@ -51,6 +53,7 @@ def calls_for_flash_rows():
         "plain": {},
         "alibi": {"alibi": True},
         "softcap": {"softcap": 5.0},
+        "bits": {"mask": Mask("bool", "random", "1HLS")},
         "bias": {"mask": Mask("bias", "random", "1HLS", gradient=True)},
         "dropout": {"mask": Mask("bias", "random", "1HLS", gradient=True), "dropout": 0.1},
         "general": {"mask": Mask(float32=True, gradient=True), "softcap": 5.0, "dropout": 0.1},
@@ -133,12 +136,28 @@ def calls_for_passes_around_the_kernels():
         yield Call("flash", large.but(mask=Mask("min", "documents", "11LS")))
 
 
+def calls_that_take_turns():
+    """At dQ's accumulator, by TMA and from registers, and at those of split tiles of keys."""
+    capped = Case(queries=300, keys=424, softcap=5.0)
+    for case in (
+        capped,
+        capped.but(head_dim=256),
+        capped.but(head_dim=128, mask=Mask("bool", "blocks")),
+        capped.but(mask=Mask(shape="1HLS", gradient=True)),
+    ):
+        yield Call("flash", case, 3, deterministic=True)
+    yield Call(
+        "flash", Case(batch=1, heads=4, kv_heads=1, queries=900, keys=77), deterministic=True
+    )
+
+
 def all_calls():
     groups = (
         calls_for_flash_rows(),
         calls_for_efficient_shapes(),
         calls_for_decoding(),
         calls_for_passes_around_the_kernels(),
+        calls_that_take_turns(),
     )
     return list(dict.fromkeys(call for group in groups for call in group))
 
@@ -157,6 +176,7 @@ def run(call):
     }
     leaves = [x for x in arguments.values() if torch.is_tensor(x) and x.requires_grad]
     _testing.limit_hardware(call.multiprocessors, call.shared_memory)
+    torch.use_deterministic_algorithms(call.deterministic)
     attend = sdpa_ext.varlen_attention if call.lengths else sdpa_ext.attention
     out = attend(**arguments, backend=call.backend)
     gradients = torch.autograd.grad(out, leaves, torch.randn(out.shape, dtype=out.dtype).cuda())

@@ -166,24 +166,6 @@ def test_results_repeat_beside_a_busy_stream(kernel, case):
     assert {name: int(flags.sum()) for name, flags in differs.items()} == dict.fromkeys(first, 0)
 
 
-@pytest.fixture
-def narrow_stream():
-    """A stream confined to 8 multiprocessors, while the device still reports all of them."""
-    from torch.cuda.green_contexts import GreenContext
-
-    torch.cuda.synchronize()
-    try:
-        context = GreenContext.create(num_sms=8, device_id=torch.cuda.current_device())
-        stream = context.Stream()
-    except (RuntimeError, AttributeError) as error:
-        pytest.skip(f"no green contexts here: {error}")
-    CONTEXTS_IN_USE.append(context)
-    return stream
-
-
-CONTEXTS_IN_USE = []  # The allocator remembers their streams for as long as the process lives.
-
-
 @on(*CUDA_KERNELS)
 def test_finishes_on_fewer_multiprocessors_than_planned(kernel, narrow_stream):
     for case in CASES:

@@ -21,7 +21,7 @@ from cases import (
     without_gradients,
 )
 from checking import check
-from families import CPU, CUDA_KERNELS, EFFICIENT, FLASH, PORTABLE, limited_hardware
+from families import CPU, CUDA_KERNELS, EFFICIENT, FLASH, FLASH_PASSES, PORTABLE, limited_hardware
 
 HALVES = (BF16, FP16)
 TILE_DIMS = (32, 64, 128, 256)
@@ -286,6 +286,26 @@ def skippable(forms, **options):
 )
 def test_hidden_tiles(kernel, case):
     check(kernel, case.arguments(kernel.device))
+
+
+AS_BITS = [
+    Case(queries=700, keys=830, mask=Mask("bool", "band", "11LS")),
+    Case(queries=333, keys=300, mask=Mask("bool", "random", "B1LS")),
+    Case(queries=2100, keys=400, mask=Mask("bool", "padding", "B11S"), heads=1),
+]
+TILES_OF_BITS = [
+    case.but(head_dim=dim, dropout=dropout)
+    for dim in TILE_DIMS
+    for dropout in (0.0, 0.1)
+    for case in AS_BITS
+]
+
+
+@grid(([FLASH, FLASH_PASSES], TILES_OF_BITS))
+def test_bool_masks_in_every_tile(kernel, case):
+    """Tiles of 32 and 96 start inside the blocks in which the mask's bits are kept."""
+    with limited_hardware(multiprocessors=2):
+        check(kernel, case.arguments(kernel.device))
 
 
 DROPPED = [

@@ -74,7 +74,10 @@ BoundMod bind(const ModProgram& program, const ModArguments& arguments) {
   for (size_t index = 0; index < emitted.words.size(); ++index) {
     bound.words[index] = contents_of(emitted.words[index], program, arguments);
   }
+  bound.changes_scores = program.changes_scores();
   bound.masks = program.masks();
+  bound.mask_reads_batch = emitted.mask_reads_batch;
+  bound.mask_reads_head = emitted.mask_reads_head;
   return bound;
 }
 

@@ -15,7 +15,10 @@ struct BoundMod {
   std::vector<int64_t> words;  // UserMod::words; never empty.
   BlockLists blocks;
   bool exact_maximum = false;  // A row's saved shift must be its largest score.
+  bool changes_scores = false;
   bool masks = false;
+  bool mask_reads_batch = false;
+  bool mask_reads_head = false;
 };
 
 }  // namespace sdpa_ext

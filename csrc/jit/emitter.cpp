@@ -63,6 +63,10 @@ class Emitter {
     functions += function("float derivative" + scored, program_.derivative);
     functions += function(text("bool visible(", kPosition, ")"), program_.visible);
     functions += captured_gradients();
+    for (const int value : program_.needed_for({program_.visible})) {
+      result_.mask_reads_batch |= program_.values[value].op == Op::Batch;
+      result_.mask_reads_head |= program_.values[value].op == Op::Head;
+    }
 
     const auto flag = [](const char* flag_name, bool truth) {
       return text("  static constexpr bool ", flag_name, " = ", spelled(truth), ";\n");

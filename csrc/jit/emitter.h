@@ -52,6 +52,8 @@ struct EmittedMod {
   std::string source;
   std::vector<Word> words;
   bool has_captured_gradients = false;
+  bool mask_reads_batch = false;
+  bool mask_reads_head = false;
 };
 
 EmittedMod emit(const ModProgram&, const Specialization&);

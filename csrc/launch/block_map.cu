@@ -2,6 +2,7 @@
 #include "device/mask/scan.cuh"
 #include "device/mask/score_bound.cuh"
 #include "launch/element.cuh"
+#include "launch/mask_bits.h"
 #include "launch/runtime.h"
 #include "launch/user_mod.h"
 #include "plan/scan_plan.h"
@@ -62,6 +63,17 @@ BlockMap map_blocks(const Problem& problem, Context& context) {
       launch<score_bound_kernel<Element>>({blocks, kThreads}, context, scan);
     });
   }
+  return plan.map(entries);
+}
+
+BlockMap map_bool_mask(const Problem& problem, bool transposed_too, MaskBits& bits,
+                       Context& context) {
+  const ScanPlan plan = plan_scan(problem, context.hardware);
+  bits = {{}, plan.bands, plan.columns};
+  uint8_t* entries = allocate_map_and_bits(plan.entry_count(), plan.entry_count(),
+                                           1 + transposed_too, bits, context);
+  launch_scan<uint8_t>({.problem = problem, .plan = plan, .entries = entries, .bits = bits},
+                       context);
   return plan.map(entries);
 }
 

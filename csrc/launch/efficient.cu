@@ -29,14 +29,17 @@ void run_pass(Pass pass, Arguments& arguments, const Context& context) {
       .launch(&arguments, {arguments.grid.blocks()}, context);
 }
 
-void run_preprocess(Arguments& arguments, const Context& context) {
-  const Problem& problem = arguments.problem;
+Arguments preprocess(const Problem& problem, const BlockMap& blocks, const Outputs& outputs,
+                     const Gradients& gradients, Context& context) {
+  Arguments arguments{problem, blocks, outputs, gradients,
+                      context.allocate<LseAndDelta>(problem.row_count())};
   arguments.grid = plain_grid(problem.batch, problem.heads, problem.query_length,
                               kPreprocessThreads / kLanesPerQuery);
   with_any_element(problem.dtype, [&]<class Element>() {
     launch<efficient_preprocess_kernel<Element>>({arguments.grid.blocks(), kPreprocessThreads},
                                                  context, arguments);
   });
+  return arguments;
 }
 
 void run_mask_gradient(Arguments& arguments, Context& context) {
@@ -65,12 +68,17 @@ void efficient_forward(const Problem& problem, const Outputs& outputs, Context& 
 
 void efficient_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                         Context& context) {
-  Arguments arguments{problem, map_blocks(problem, context), outputs, gradients,
-                      context.allocate<LseAndDelta>(problem.row_count())};
-  run_preprocess(arguments, context);
+  Arguments arguments =
+      preprocess(problem, map_blocks(problem, context), outputs, gradients, context);
   run_pass(Pass::KeyValueGradient, arguments, context);
   run_pass(Pass::QueryGradient, arguments, context);
   if (gradients.mask.data != nullptr) run_mask_gradient(arguments, context);
+}
+
+void efficient_mask_gradient(const Problem& problem, const BlockMap& blocks, const Outputs& outputs,
+                             const Gradients& gradients, Context& context) {
+  Arguments arguments = preprocess(problem, blocks, outputs, gradients, context);
+  run_mask_gradient(arguments, context);
 }
 
 }  // namespace sdpa_ext::cuda

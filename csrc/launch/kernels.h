@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <stdexcept>
 
-#include "device/kv/block_map.h"
+#include "device/mask/bits.h"
 #include "device/problem/problem.h"
 #include "plan/hardware.h"
 
@@ -31,7 +31,8 @@ class Context {
 
   CUstream_st* const stream;
   const Hardware hardware;
-  const UserMod* mod = nullptr;  // With one, the kernels are compiled at run time.
+  const UserMod* mod = nullptr;            // With one, the kernels are compiled at run time.
+  const UserMod* tabulated_mod = nullptr;  // Its mask reaches the flash kernels as bits.
 };
 
 // Thrown by the flash entry points, which may have written part of their results by then.
@@ -39,13 +40,17 @@ struct TensorMapRefused : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// sm_90a; float16 and bfloat16; head dims up to 256. The backward's sums have no fixed order.
+// sm_90a; float16 and bfloat16; head dims up to 256. The backward repeats bit for bit only if
+// `ordered`.
 void flash_forward(const Problem&, const Outputs&, Context&);
-void flash_backward(const Problem&, const Outputs&, const Gradients&, Context&);
+void flash_backward(const Problem&, const Outputs&, const Gradients&, bool ordered, Context&);
 
 // sm_80 and newer; float32 too; head dims up to 512. Repeats bit for bit.
 void efficient_forward(const Problem&, const Outputs&, Context&);
 void efficient_backward(const Problem&, const Outputs&, const Gradients&, Context&);
+// The part of that backward which writes the mask's gradient.
+void efficient_mask_gradient(const Problem&, const BlockMap&, const Outputs&, const Gradients&,
+                             Context&);
 
 // A forward for few queries, sm_80 and newer. Either family's backward follows it.
 void decode_forward(const Problem&, const Outputs&, Context&);
@@ -53,6 +58,8 @@ void decode_forward(const Problem&, const Outputs&, Context&);
 // Which blocks the problem's mask or the context's mod hides. A mask is scanned where that can pay
 // for itself.
 BlockMap map_blocks(const Problem&, Context&);
+// The same for a bool mask, which is always scanned, with the bits of its partial blocks.
+BlockMap map_bool_mask(const Problem&, bool transposed_too, MaskBits&, Context&);
 
 // The rows of a ragged batch that no sequence covers get the results of a query that sees nothing,
 // or gradients of zero. Call these before the attention kernel: where offsets decrease, they may

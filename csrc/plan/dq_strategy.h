@@ -28,6 +28,20 @@ inline int keys_against_a_pass(const Problem& problem) {
   return problem.window.bounded() ? keys + keys / 2 : keys;
 }
 
+// The steps of the middle tile of keys, over all its splits.
+inline int64_t typical_steps(const Problem& problem, int tile_queries, int tile_keys) {
+  const int first = problem.key_length / 2 / tile_keys * tile_keys;
+  const Interval queries = longest_sequence(problem).queries_seeing({first, first + tile_keys});
+  return int64_t{problem.group_size()} * tiles_covering(queries, tile_queries).size();
+}
+
+// Whether additions in a fixed order would leave blocks idle, because few queries meet many keys.
+// Tiles of keys then follow each other through the queries, and the last ends long after the first.
+inline bool turns_would_queue(const Problem& problem, const Hardware& hardware) {
+  const int64_t steps = int64_t{problem.batch} * problem.kv_heads * typical_steps(problem, 64, 128);
+  return steps < 8 * hardware.multiprocessors;
+}
+
 // A row that `splits_dq` has a pass for it, which pays up to `dq_most_keys`. It is taken unless it
 // would pad the problem more than the other strategies' row.
 template <class Rows>

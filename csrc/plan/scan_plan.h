@@ -62,6 +62,7 @@ inline bool score_bound_can_pay(const Problem& problem) {
   constexpr double kBytesWorthALaunch = 16 << 20;
   const double queries = 1.0 * problem.batch * problem.heads * problem.query_length;
   const double keys = 1.0 * problem.batch * problem.kv_heads * problem.key_length;
+  if (greater(queries, keys) > kMaxLength) return false;  // The check counts rows in an int.
   const double bytes = (queries + keys) * problem.head_dim * size_of(problem.dtype);
   const double multiply_adds =
       queries * problem.key_length * (problem.head_dim + problem.value_dim);

@@ -13,6 +13,7 @@ struct Workload {
   bool last_tile_first;
   bool heads_outermost;
   bool all_in_groups;
+  int least_in_group = 1;  // (batch, head) pairs whose tiles run side by side.
 };
 
 // batch * heads * tiles must fit an int.
@@ -21,8 +22,9 @@ inline Schedule plan_schedule(const Workload& work, int blocks) {
   // Two rounds of average tiles last as long as the longest.
   const int two_rounds =
       work.all_in_groups ? 2 * blocks / work.tiles : ceil_div(2 * blocks, work.tiles);
-  const int least_in_last = work.uneven ? clamp(two_rounds, 1, batch_heads) : 1;
-  const int group_batch_heads = work.all_in_groups ? least_in_last : 1;
+  const int least = lesser(work.least_in_group, batch_heads);
+  const int least_in_last = work.uneven ? clamp(two_rounds, least, batch_heads) : least;
+  const int group_batch_heads = work.all_in_groups ? least_in_last : least;
   const int last_group_start =
       (batch_heads - least_in_last) / group_batch_heads * group_batch_heads;
   return {.batch_heads = batch_heads,
@@ -34,6 +36,22 @@ inline Schedule plan_schedule(const Workload& work, int blocks) {
           .group_batch_heads = Divisor(group_batch_heads),
           .group_tiles = Divisor(group_batch_heads * work.tiles),
           .last_group_batch_heads = Divisor(batch_heads - last_group_start)};
+}
+
+// Tiles of keys that take turns at dQ's accumulator follow each other about two steps apart. So of
+// tiles with `steps` steps only half that many can run at once, and other heads must fill the chip.
+inline int heads_for_ordered_sums(int64_t steps, int splits, int blocks) {
+  return ceil_div<int64_t>(2 * blocks, greater<int64_t>(steps, splits));
+}
+
+// Under a causal edge, grouped heads that overflow the cache need their tiles of keys to run in
+// groups of two rounds. Where the last group would be far from that size, splits make the groups
+// small and many. Each costs about two steps, and its accumulators take memory.
+inline int splits_for_the_cache(int batch_heads, int key_tiles, int64_t steps, int blocks) {
+  if (int64_t{batch_heads} * key_tiles >= 6 * blocks) return 1;
+  const int group = clamp(2 * blocks / key_tiles, 1, batch_heads);
+  const double rounds = 1.0 * (group + batch_heads % group) * key_tiles / blocks;
+  return rounds > 1.8 && rounds < 2.3 ? 1 : clamp<int64_t>(steps / 32, 1, 8);
 }
 
 // Into how many splits to cut each of a backward's `tiles` tiles of keys, the longest of which has

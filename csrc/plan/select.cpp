@@ -28,7 +28,6 @@ const char* obstacle_to_cuda(const Problem& problem, const Hardware& hardware, c
 const char* obstacle_to_flash(const Problem& problem, const Request& request,
                               const Hardware& hardware, const Build& build) {
   if (request.family == Family::Efficient) return "the efficient family was asked for";
-  if (request.deterministic) return "deterministic algorithms are on";
   if (hardware.architecture != kHopper) return "the flash kernels need sm_90";
   if (!build.flash) return "this build has no flash kernels";
   if (size_of(problem.dtype) != 2) return "the flash kernels need float16 or bfloat16";
@@ -49,7 +48,10 @@ bool is_many_tiny_heads(const Problem& problem, const Hardware& hardware) {
 
 }  // namespace
 
-const char* name_of(Family family) { return family == Family::Flash ? "flash" : "efficient"; }
+const char* name_of(Family family) {
+  constexpr const char* kNames[] = {"flash", "efficient", "ordered_flash"};
+  return kNames[static_cast<int>(family)];
+}
 
 const char* name_of(Kernel kernel) {
   constexpr const char* kNames[kKernelCount] = {"flash", "efficient", "decode", "portable"};

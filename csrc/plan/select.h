@@ -13,8 +13,9 @@ namespace sdpa_ext {
 constexpr int kMaxFlashHeadDim = 256;
 constexpr int kMaxEfficientHeadDim = 512;
 
-// What the caller prefers: speed, or least memory and bitwise repeatability.
-enum class Family : uint8_t { Flash, Efficient };
+// What the caller prefers: speed, or least memory and bitwise repeatability. The backward of a call
+// made in deterministic mode is `OrderedFlash`, so that it repeats even if the mode has ended.
+enum class Family : uint8_t { Flash, Efficient, OrderedFlash };
 
 enum class Kernel : uint8_t { Flash, Efficient, Decode, Portable };
 constexpr int kKernelCount = 4;
@@ -41,7 +42,6 @@ struct Build {
 struct Request {
   Family family = Family::Flash;
   Direction direction = Direction::Forward;
-  bool deterministic = false;
   bool has_mod = false;
   bool batch_invariant = false;
 };

@@ -10,9 +10,9 @@
 
 namespace sdpa_ext {
 
-// General serves every problem, and each of the others only its own. Mod is for a user's mod,
-// and is compiled at run time.
-enum class VariantName : uint8_t { Plain, Alibi, Softcap, Bias, Dropout, General, Mod };
+// General serves every problem, and each of the others only its own, but that Bias serves those of
+// Bits too. Mod is for a user's mod, and is compiled at run time.
+enum class VariantName : uint8_t { Plain, Alibi, Softcap, Bits, Bias, Dropout, General, Mod };
 
 // Kinds of shape. A row names the traits it needs, and serves problems that have them all. Where
 // several rows do, a higher bit outweighs all the lower ones.

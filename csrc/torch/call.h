@@ -123,18 +123,19 @@ struct Gather<kKernel, std::index_sequence<kLater...>, Rest...> {
                    std::optional<double> scale, double softcap, int64_t window_left,
                    int64_t window_right, bool lower_right, std::string_view family, Rest... rest,
                    OptionArgument<kPlacedOptions + kLater>... later) {
-    Call call{query,
-              key,
-              value,
-              or_undefined(mask),
-              or_undefined(query_offsets),
-              or_undefined(key_offsets),
-              std::move(max_queries),
-              std::move(max_keys),
-              dropout_p,
-              scale,
-              window_of(window_left, window_right, lower_right),
-              family_named(family)};
+    Call call{
+        query,
+        key,
+        value,
+        or_undefined(mask),
+        or_undefined(query_offsets),
+        or_undefined(key_offsets),
+        std::move(max_queries),
+        std::move(max_keys),
+        dropout_p,
+        scale,
+        window_of(window_left, window_right, lower_right),
+        family == name_of(Family::OrderedFlash) ? Family::OrderedFlash : family_named(family)};
     options_in(call) = std::tuple(softcap, from_argument(alibi_slopes), from_argument(sinks),
                                   from_argument(key_lengths), from_argument(later)...);
     return kKernel(call, rest...).tuple();

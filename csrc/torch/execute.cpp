@@ -29,8 +29,7 @@ Plan plan_for(const Operands& operands, Family family, Direction direction) {
             {Kernel::Portable, "it was forced"}};
   if (probes.force_portable) return plan;
   gpu::warn_if_not_built_for(plan.hardware);
-  const Request request{family, direction, at::globalContext().deterministicAlgorithms(),
-                        operands.mod != nullptr, operands.batch_invariant};
+  const Request request{family, direction, operands.mod != nullptr, operands.batch_invariant};
   plan.selection = select_kernel(plan.problem, request, plan.hardware, gpu::this_build());
   return plan;
 }
@@ -53,7 +52,10 @@ void launch_backward(const Operands& operands, Family family, const OutputTensor
   if (kernel == Kernel::Portable) {
     portable::backward(operands, outputs, gradients);
   } else {
-    kernel = gpu::backward(kernel, operands, plan.problem, plan.hardware, outputs, gradients);
+    const bool ordered =
+        family == Family::OrderedFlash || at::globalContext().deterministicAlgorithms();
+    kernel =
+        gpu::backward(kernel, operands, plan.problem, plan.hardware, outputs, gradients, ordered);
   }
   ++probes.launches(kernel, Direction::Backward);
 }

@@ -4,6 +4,7 @@
 
 #include "launch/kernels.h"
 #include "torch/probes.h"
+#include "torch/results.h"
 
 #ifdef SDPA_EXT_WITH_CUDA
 #include <ATen/ops/_fused_sdp_choice_native.h>
@@ -67,7 +68,7 @@ class Launch final : public cuda::Context {
 
   void* allocate_bytes(size_t bytes) override {
     const Tensor& memory = owned_.emplace_back(
-        at::empty({static_cast<int64_t>(bytes)}, at::TensorOptions(device_).dtype(at::kByte)));
+        uninitialized({static_cast<int64_t>(bytes)}, at::TensorOptions(device_).dtype(at::kByte)));
     return poisoned(memory).mutable_data_ptr();
   }
 
@@ -250,7 +251,8 @@ Kernel forward(Kernel kernel, const Operands& operands, Problem problem, const H
 }
 
 Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
-                const OutputTensors& output_tensors, const GradientTensors& tensors) {
+                const OutputTensors& output_tensors, const GradientTensors& tensors,
+                [[maybe_unused]] bool ordered) {
   Launch launch(operands, problem, hardware);
   const Outputs outputs{launch.read(output_tensors.out, problem.value_dim), nullptr,
                         static_cast<RowStatistics*>(address_of(output_tensors.statistics))};
@@ -263,7 +265,8 @@ Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const 
   cuda::clear_uncovered_rows(problem, gradients, launch);
 #ifdef SDPA_EXT_WITH_FLASH
   if (kernel == Kernel::Flash) {
-    kernel = flash_or_else([&] { cuda::flash_backward(problem, outputs, gradients, launch); });
+    kernel =
+        flash_or_else([&] { cuda::flash_backward(problem, outputs, gradients, ordered, launch); });
   }
 #endif
   if (kernel == Kernel::Efficient) cuda::efficient_backward(problem, outputs, gradients, launch);
@@ -287,7 +290,7 @@ Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTe
 }
 
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
-                const GradientTensors&) {
+                const GradientTensors&, bool) {
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
 }
 

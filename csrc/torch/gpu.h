@@ -37,6 +37,6 @@ void note_copies(const Operands&, const Problem&, CopyLog* log);
 // Both return the kernel that ran, which is another if the driver refuses the one selected.
 Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&);
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
-                const GradientTensors&);
+                const GradientTensors&, bool ordered);
 
 }  // namespace sdpa_ext::gpu

@@ -15,7 +15,7 @@ const std::string kOptions =
     option_schemas_from(0);
 
 // What every public entry reduces to. Causality is window_right == 0, grouped heads are always
-// allowed, a softcap of 0 is none, and `family` is "flash" or "efficient". The batch is ragged when
+// allowed, a softcap of 0 is none, and `family` is the name of a Family. The batch is ragged when
 // cu_seq_q is given; otherwise max_q and max_k are 0.
 const std::string kCall =
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? alibi_slopes, "

@@ -26,6 +26,7 @@ NAMED = {
     "prefix": Flex(mask=lambda c, b, h, q, k: (q >= k) | (k < c.prefix[b])),
     "documents": Flex(mask=lambda c, b, h, q, k: (c.document[q] == c.document[k]) & c.kept[b, k]),
     "neighbours": Flex(mask=neighbours, dtype=FP16),
+    "by-head": Flex(mask=lambda c, b, h, q, k: (q >= k) & (q - k < 50 * (h + 1))),
     "alibi": Flex(lambda c, s, b, h, q, k: s + c.slopes[h] * (k - q), lambda c, b, h, q, k: q >= k),
     "softcap": Flex(lambda c, s, b, h, q, k: 1.5 * torch.tanh(s / 1.5), dtype=FP16),
     "table": Flex(lambda c, s, b, h, q, k: s + c.table[h, q - k]),

@@ -35,6 +35,8 @@ void check_tickets(const Workload& work, int blocks) {
     const int index = (at.batch * work.heads + at.head) * work.tiles + at.tile;
     CHECK(!taken[index], work.batch, work.heads, work.tiles, work_index);
     taken[index] = true;
+    // Ordered sums wait for earlier tiles, which must have been taken.
+    CHECK(work.last_tile_first || at.tile == 0 || taken[index - 1], work_index);
     const WorkPosition again = schedule.in_batch_head(at.batch_head, at.tile);
     CHECK(again.batch == at.batch && again.head == at.head, work_index);
     CHECK(at.batch_head < schedule.batch_heads_begun(work_index + 1), work_index);
@@ -56,6 +58,8 @@ TEST(each_tile_is_taken_once) {
           work.all_in_groups = flags & 8;
           check_tickets(work, kBlocks);
           check_tickets(work, 1);
+          work.least_in_group = 5;
+          check_tickets(work, kBlocks);
         }
       }
     }
@@ -108,4 +112,11 @@ TEST(only_tiles_too_few_for_the_chip_are_shared) {
   CHECK(choose_splits(8, 1, 64, false, kBlocks) == 1);
   const int splits = choose_splits(8, 512, 64, false, kBlocks);
   CHECK(8 * splits > kBlocks / 2 && splits <= 64, splits);
+}
+
+TEST(grouped_heads_are_split_unless_they_fill_whole_groups) {
+  CHECK(splits_for_the_cache(16, 32, 256, kBlocks) == 1);
+  CHECK(splits_for_the_cache(12, 32, 960, kBlocks) == 8);
+  CHECK(splits_for_the_cache(8, 24, 100, kBlocks) == 3);
+  CHECK(splits_for_the_cache(100, 32, 960, kBlocks) == 1);
 }

@@ -72,8 +72,6 @@ TEST(efficient_takes_what_flash_cannot) {
   CHECK(selects(Kernel::Efficient, "over 256", wide_values));
   CHECK(selects(Kernel::Efficient, "float16", problem_of(DType::Float32, 256)));
   CHECK(selects(Kernel::Efficient, "asked for", kPlain, {Family::Efficient}));
-  CHECK(selects(Kernel::Efficient, "deterministic", kPlain,
-                {Family::Flash, Direction::Backward, true}));
   CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kAda));
   CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kBlackwell));
   CHECK(selects(Kernel::Efficient, "this build", kPlain, {}, kHopper, Build::of("80")));

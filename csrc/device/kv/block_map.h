@@ -23,21 +23,19 @@ struct BlockMap {
   int64_t row_stride = 0;
   Coverage everywhere = kFull;  // When there are no entries.
 
-  SDPA_HOST_DEVICE int at(int batch, int head, uint32_t row, uint32_t column) const {
-    return entries[batch * batch_stride + head * head_stride + row * row_stride + column];
+  SDPA_HOST_DEVICE int64_t index(int batch, int head, uint32_t row, uint32_t column) const {
+    return batch * batch_stride + head * head_stride + row * row_stride + column;
   }
-
-  // The union over some rows and columns of blocks.
-  SDPA_HOST_DEVICE Coverage coverage(int batch, int head, Interval rows, Interval columns) const {
-    if (entries == nullptr) return everywhere;
-    int found = 0;
-    for (int row = rows.begin; row < rows.end; ++row) {
-      for (int column = columns.begin; column < columns.end; ++column) {
-        found |= at(batch, head, row, column);
-      }
-    }
-    return found == 0 ? kEmpty : static_cast<Coverage>(found);
+  SDPA_HOST_DEVICE int at(int batch, int head, uint32_t row, uint32_t column) const {
+    return entries[index(batch, head, row, column)];
   }
 };
+
+// The most blocks that a tile overlaps along one side, if it starts at a multiple of its own size.
+SDPA_HOST_DEVICE constexpr int most_blocks_under(int tile, int block) {
+  int common = lesser(tile, block);
+  while (tile % common != 0 || block % common != 0) --common;
+  return (block - common + tile - 1) / block + 1;
+}
 
 }  // namespace sdpa_ext

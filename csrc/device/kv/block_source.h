@@ -18,7 +18,8 @@ struct BandBlocks {
   }
 };
 
-// Those that a map, whose blocks have these sides, does not call empty.
+// Those that a map, whose blocks have these sides, does not call empty. A map with no entries
+// leaves them all.
 template <int kBlockQueries, int kBlockKeys>
 struct MappedBlocks {
   static constexpr bool kSparse = true;
@@ -26,9 +27,21 @@ struct MappedBlocks {
   template <int kQueries, int kKeys>
   SDPA_HOST_DEVICE static Coverage coverage(const BlockMap& map, const Sequence& sequence,
                                             int batch, int head, int first_query, int first_key) {
-    return map.coverage(batch, head,
-                        blocks_under<kQueries, kBlockQueries>(first_query, sequence.query_length),
-                        blocks_under<kKeys, kBlockKeys>(first_key, sequence.key_length));
+    if (map.entries == nullptr) return map.everywhere;
+    const Interval rows = blocks_under<kQueries, kBlockQueries>(first_query, sequence.query_length);
+    const Interval columns = blocks_under<kKeys, kBlockKeys>(first_key, sequence.key_length);
+    // A fixed count keeps the producers' code short, and all the loads in flight together.
+    constexpr int kColumns = most_blocks_under(kKeys, kBlockKeys);
+    constexpr int kCount = most_blocks_under(kQueries, kBlockQueries) * kColumns;
+    int found = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll(kCount <= 9 ? kCount : 1)
+#endif
+    for (int i = 0; i < kCount; ++i) {
+      found |= map.at(batch, head, lesser(rows.begin + i / kColumns, rows.end - 1),
+                      lesser(columns.begin + i % kColumns, columns.end - 1));
+    }
+    return found == 0 ? kEmpty : static_cast<Coverage>(found);
   }
 
  private:

@@ -1,7 +1,7 @@
 // What the host hands to the scan that makes a mask's BlockMap.
 #pragma once
 
-#include "device/kv/block_map.h"
+#include "device/mask/bits.h"
 
 namespace sdpa_ext::scan {
 
@@ -55,8 +55,9 @@ struct Scan {
   ScanPlan plan;
   MaskFormat format;
   uint8_t* entries;
-  uint8_t*
-      relied_on;  // For each band, the two bits above of the mask blocks that it took for -inf.
+  // For each band, the two bits above of the mask blocks that it took for -inf.
+  uint8_t* relied_on;
+  MaskBits bits;  // Of a bool mask, if it has words.
 };
 
 }  // namespace sdpa_ext::scan

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/kv/block_lists.h"
-#include "device/kv/block_map.h"
+#include "device/mask/bits.h"
 
 namespace sdpa_ext::listed {
 
@@ -12,36 +12,52 @@ struct Arguments {
   BlockLists lists;
   Coverage of_partial;  // What a partial block is: full, if there is no mask_mod to run.
   int heads;            // Of the map.
+  int rows_per_block;   // Of the map, in one of the BlockMask's blocks.
+  int columns_per_block;
+  MaskBits bits;  // It has the map's size, even if it has no words.
   uint8_t* entries;
 };
 
-SDPA_DEVICE void mark(const BlockList& list, int batch, int head, int row, int columns,
-                      Coverage coverage, uint8_t* entries) {
+struct MapRow {
+  int batch;
+  int head;
+  int listed_row;
+  uint8_t* entries;
+};
+
+SDPA_DEVICE void mark(const Arguments& arguments, const BlockList& list, const MapRow& row,
+                      Coverage coverage) {
   if (list.counts == nullptr) return;
   const auto offset = [&](const BlockList::Strides& strides) {
-    return batch * strides.batch + head * strides.head + row * strides.row;
+    return row.batch * strides.batch + row.head * strides.head + row.listed_row * strides.row;
   };
   const int count = lesser(list.counts[offset(list.count_strides)], list.width);
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += kThreads) {
-    const int column = list.indices[offset(list.index_strides) + i];
-    if (column >= 0 && column < columns) entries[column] = coverage;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const int listed = list.indices[offset(list.index_strides) + i];
+    if (listed < 0 || listed >= arguments.lists.columns) continue;
+    const int end = lesser((listed + 1) * arguments.columns_per_block, arguments.bits.columns);
+    for (int column = listed * arguments.columns_per_block; column < end; ++column) {
+      row.entries[column] = coverage;
+    }
   }
 }
 
 // A block writes one row of the map.
-__global__ void __launch_bounds__(kThreads)
-    map_listed_blocks_kernel(const __grid_constant__ Arguments arguments) {
+SDPA_DEVICE MapRow write_map_row(const Arguments& arguments) {
   const BlockLists& lists = arguments.lists;
-  const int row = blockIdx.x % lists.rows;
-  const int head = blockIdx.x / lists.rows % arguments.heads;
-  const int batch = blockIdx.x / lists.rows / arguments.heads;
-  uint8_t* entries = arguments.entries + int64_t{blockIdx.x} * lists.columns;
+  const int rows = arguments.bits.rows, columns = arguments.bits.columns;
+  const int index = blockIdx.x;
+  const MapRow row{index / rows / arguments.heads, index / rows % arguments.heads,
+                   index % rows / arguments.rows_per_block,
+                   arguments.entries + int64_t{index} * columns};
   const Coverage unlisted = lists.partial.counts != nullptr ? kEmpty : arguments.of_partial;
-  for (int column = threadIdx.x; column < lists.columns; column += kThreads)
-    entries[column] = unlisted;
-  mark(lists.partial, batch, head, row, lists.columns, arguments.of_partial, entries);
-  mark(lists.full, batch, head, row, lists.columns, kFull, entries);
+  for (int column = threadIdx.x; column < columns; column += blockDim.x) {
+    row.entries[column] = unlisted;
+  }
+  mark(arguments, lists.partial, row, arguments.of_partial);
+  mark(arguments, lists.full, row, kFull);
+  return row;
 }
 
 }  // namespace sdpa_ext::listed

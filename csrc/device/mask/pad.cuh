@@ -1,4 +1,4 @@
-// Copies a small mask into aligned rows of the query's dtype, which TMA can read.
+// Copies a small mask in the query's dtype into aligned rows, which TMA can read.
 #pragma once
 
 #include "device/kv/block_map.h"
@@ -63,22 +63,15 @@ __global__ void __launch_bounds__(kPadThreads)
   const int first_query = band * kPadQueries + threadIdx.x / kThreadsPerRow;
   if (key >= shape.keys || first_query >= shape.queries) return;
   Group groups[kPadQueries / kRowsAtOnce];
-  const auto read = [&](auto entry_at) {
+  const auto* entries = static_cast<const Element*>(mask.data);
 #pragma unroll
-    for (int turn = 0; turn < kPadQueries / kRowsAtOnce; ++turn) {
-      const int query = lesser(first_query + turn * kRowsAtOnce, shape.queries - 1);
+  for (int turn = 0; turn < kPadQueries / kRowsAtOnce; ++turn) {
+    const int query = lesser(first_query + turn * kRowsAtOnce, shape.queries - 1);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const Element entry = entry_at(mask.offset(batch, head, query, lesser(key + i, keys - 1)));
-        groups[turn].values[i] = key + i < keys ? entry : Element(0.f);
-      }
+    for (int i = 0; i < 8; ++i) {
+      const Element entry = entries[mask.offset(batch, head, query, lesser(key + i, keys - 1))];
+      groups[turn].values[i] = key + i < keys ? entry : Element(0.f);
     }
-  };
-  if (mask.dtype == DType::Bool) {
-    const auto* entries = static_cast<const uint8_t*>(mask.data);
-    read([&](int64_t at) { return Element(entries[at] ? 0.f : -tile::kInfinity); });
-  } else {
-    read([&](int64_t at) { return static_cast<const Element*>(mask.data)[at]; });
   }
 #pragma unroll
   for (int turn = 0; turn < kPadQueries / kRowsAtOnce; ++turn) {

@@ -1,8 +1,9 @@
 // Makes the BlockMap of a dense mask, in two steps. The first sorts each mask block by its own
 // values. The second, only in a band that has near-inf mask blocks, asks whether every query sees
-// something higher.
+// something higher. For a bool mask, the second packs the partial mask blocks into bits.
 #pragma once
 
+#include "device/mask/bits.cuh"
 #include "device/mask/values.cuh"
 
 namespace sdpa_ext::scan {
@@ -107,6 +108,26 @@ SDPA_DEVICE int classify_mask_block(const Scan& scan, const Band<Bits>& band, in
              : read_mask_block<Bits, Bits, kTeam>(corner, outer, inner, scan.format);
 }
 
+// Positions past an edge repeat the last ones, which the kernels hide anyway.
+SDPA_DEVICE BlockBits read_bits(const Problem& problem, const uint8_t* batch_head, int first_query,
+                                int first_key) {
+  const ScoreTensor& mask = problem.mask;
+  const auto row_of = [&](int query) {
+    return batch_head + lesser(query, problem.query_length - 1) * mask.query_stride;
+  };
+  const size_t alignment =
+      reinterpret_cast<size_t>(batch_head) | mask.query_stride | problem.key_length;
+  if (mask.key_stride == 1 && alignment % sizeof(uint4) == 0) {
+    return BlockBits::of_bytes([&](int row, int column) {
+      const int key = lesser(first_key + column, problem.key_length - 16);
+      return __ldcs(reinterpret_cast<const uint4*>(row_of(first_query + row) + key));
+    });
+  }
+  return BlockBits::of(first_query, first_key, [&](int query, int key) {
+    return __ldg(row_of(query) + lesser(key, problem.key_length - 1) * mask.key_stride) != 0;
+  });
+}
+
 // A bit for each query of the band that sees a full mask block. All threads call it.
 template <class Bits>
 SDPA_DEVICE uint64_t queries_seeing_full_blocks(const Scan& scan, const Band<Bits>& band) {
@@ -133,21 +154,23 @@ SDPA_DEVICE uint64_t queries_seeing_full_blocks(const Scan& scan, const Band<Bit
 template <class Bits>
 SDPA_DEVICE bool sees_only_low_values(const Scan& scan, const Band<Bits>& band, int query,
                                       const Threshold& threshold) {
-  constexpr int kInFlight = 16;
   const Interval keys = band.sequence.keys_seen_by({query, query + 1});
-  for (int first = keys.begin; first < keys.end; first += kInFlight * 32) {
-    uint32_t values[kInFlight];
+  const Interval columns = tiles_covering(keys, kSide);
+  // From the last, since masks seldom hide a query's own key.
+  for (int last = columns.end - 1; last >= columns.begin; last -= 32) {
+    const int own = last - tile::lane();
+    uint32_t partial = __ballot_sync(~0u, own >= columns.begin && band.entries[own] == kPartial);
+    for (; partial != 0; partial &= partial - 1) {
+      bool found = false;
 #pragma unroll
-    for (int step = 0; step < kInFlight; ++step) {
-      const int key = lesser<int>(first + step * 32 + threadIdx.x % 32, keys.end - 1);
-      values[step] = band.entries[key / kSide] == kPartial
-                         ? __ldg(band.batch_head + scan.problem.mask.offset(0, 0, query, key))
-                         : scan.format.minus_infinity;
+      for (int step = 0; step < kSide; step += 32) {
+        const int key = (last + 1 - __ffs(partial)) * kSide + step + tile::lane();
+        const int64_t at =
+            scan.problem.mask.offset(0, 0, query, clamp(key, keys.begin, keys.end - 1));
+        found |= __ldg(band.batch_head + at) < threshold.too_low_to_outweigh;
+      }
+      if (__any_sync(~0u, found)) return false;
     }
-    bool found = false;
-#pragma unroll
-    for (const uint32_t value : values) found |= value < threshold.too_low_to_outweigh;
-    if (__any_sync(~0u, found)) return false;
   }
   return !keys.empty();
 }
@@ -192,6 +215,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
   if constexpr (sizeof(Bits) > 1) {
     if (gridDim.y == 1) settle_near_inf_blocks(scan, band, kinds_seen);
+  } else if (scan.bits.words[0] != nullptr) {
+    pack_partial_blocks(scan.bits, scan.entries, {begin, end}, [&](int query, int key) {
+      return read_bits(scan.problem, band.batch_head, query, key);
+    });
   }
 }
 

@@ -11,7 +11,7 @@ namespace sdpa_ext::scan {
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLanesPerRow = 8;
-constexpr int kRowsInFlight = 4;
+constexpr int kRowsInFlight = 6;
 constexpr int kRowsPerPass = kThreads / kLanesPerRow * kRowsInFlight;
 
 template <class Element>
@@ -35,21 +35,31 @@ template <class Element>
 SDPA_DEVICE bool has_large_row(const Problem& problem, const RowTensor& tensor, int heads,
                                int length, float widest_spread) {
   constexpr int kWidth = sizeof(uint4) / sizeof(Element);
-  const int passes_per_head = ceil_div(length, kRowsPerPass);
-  const int64_t passes = int64_t{problem.batch} * heads * passes_per_head;
+  // Rows are taken in the order of memory, and from the last, so that the attention kernel finds
+  // the first in the L2 cache.
+  const bool heads_inner = tensor.head_stride < tensor.row_stride;
+  const uint32_t inner = heads_inner ? heads : length;
+  const int64_t inner_stride = heads_inner ? tensor.head_stride : tensor.row_stride;
+  const int64_t outer_stride = heads_inner ? tensor.row_stride : tensor.head_stride;
+  const uint32_t count = heads * length;
+  const int passes_per_entry = ceil_div<uint32_t>(count, kRowsPerPass);
   bool found = false;
-  for (int64_t pass = blockIdx.x; pass < passes; pass += gridDim.x) {
-    const int64_t batch_head = pass / passes_per_head;
-    const Element* rows = tensor.row<Element>(batch_head / heads, batch_head % heads, 0);
-    const int first_row =
-        pass % passes_per_head * kRowsPerPass + threadIdx.x / kLanesPerRow * kRowsInFlight;
+  for (int pass = problem.batch * passes_per_entry - 1 - blockIdx.x; pass >= 0; pass -= gridDim.x) {
+    const Element* rows[kRowsInFlight];
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      const uint32_t first = pass % passes_per_entry * kRowsPerPass + i * (kThreads / kLanesPerRow);
+      const uint32_t row = lesser(first + threadIdx.x / kLanesPerRow, count - 1);
+      rows[i] = tensor.row<Element>(pass / passes_per_entry, 0, 0) + row / inner * outer_stride +
+                row % inner * inner_stride;
+    }
     float squares[kRowsInFlight] = {};
     for (int column = threadIdx.x % kLanesPerRow * kWidth; column < problem.head_dim;
          column += kLanesPerRow * kWidth) {
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
-        const Element* row = rows + lesser(first_row + i, length - 1) * tensor.row_stride;
-        squares[i] += sum_of_squares<Element>(__ldg(reinterpret_cast<const uint4*>(row + column)));
+        squares[i] +=
+            sum_of_squares<Element>(__ldg(reinterpret_cast<const uint4*>(rows[i] + column)));
       }
     }
 #pragma unroll

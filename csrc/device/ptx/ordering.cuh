@@ -5,16 +5,31 @@
 
 namespace sdpa_ext::ptx {
 
-// Whoever reads the new count with load_acquiring also sees the writes that this thread has made
-// or synchronised with.
+// Whoever reads the new value of either with load_acquiring also sees the writes that this thread
+// has made or synchronised with.
 SDPA_DEVICE void increment_releasing(uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+SDPA_DEVICE void store_releasing(uint32_t* word, uint32_t value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
 SDPA_DEVICE uint32_t load_acquiring(const uint32_t* counter) {
   uint32_t count;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   return count;
+}
+
+// These two order nothing else, and so wait for nothing else.
+SDPA_DEVICE void store_relaxed(uint32_t* word, uint32_t value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+SDPA_DEVICE uint32_t load_relaxed(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
 }
 
 // Orders the writes to global memory that this thread has seen before its later TMA operations.

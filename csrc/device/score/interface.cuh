@@ -21,10 +21,18 @@ struct OneHead : tile::Placement<kIsTransposed> {
   SDPA_DEVICE int head(int) const { return only_head; }
 };
 
+struct UnknownTile {
+  static constexpr int kQueries = kMaxLength;
+  static constexpr int kKeys = kMaxLength;
+};
+
 // Where a warp's scores lie, and what a mod may read there. `Place` is OneHead or one like it.
-template <class ElementType, class Place, class MaskReader, class User>
+// `Tile` has the sides of the region that `partial` describes.
+template <class ElementType, class Place, class MaskReader, class User,
+          class TileType = UnknownTile>
 struct Site : Place {
   using Element = ElementType;
+  using Tile = TileType;
 
   const Problem& problem;
   const Sequence& sequence;

@@ -6,19 +6,23 @@
 namespace sdpa_ext::score {
 
 // Causality, windows, key lengths and ragged batches: hides what lies outside the sequence's band,
-// and columns or keys past its ends.
+// and columns or keys past its ends. A mask that comes as bits joins in at no further cost.
 class Band {
  public:
   template <class Scores, class Site>
   SDPA_DEVICE static void hide(Scores& scores, const Site& site, float hidden) {
     if (!site.on_edge) [[likely]]
       return;
+    Slots<Scores::kSlots> unmasked[Scores::kRows];
+#pragma unroll
+    for (auto& slots : unmasked) slots = ~Slots<Scores::kSlots>{};
+    site.mask.template clear_hidden<4 * Scores::kSlots>(site, unmasked);
 #pragma unroll
     for (int row = 0; row < Scores::kRows; ++row) {
       const Interval seen = columns_seen(site, row);
       const int first = Site::kTransposed ? site.query(row, 0) : site.key(row, 0);
       const auto visible = slots_before<Scores::kSlots>(seen.end - first) &
-                           ~slots_before<Scores::kSlots>(seen.begin - first);
+                           ~slots_before<Scores::kSlots>(seen.begin - first) & unmasked[row];
 #pragma unroll
       for (int slot = 0; slot < Scores::kSlots; ++slot) {
         const auto word = static_cast<uint32_t>(visible >> (slot / 32 * 32));
@@ -28,6 +32,9 @@ class Band {
   }
 
  private:
+  template <int kSlots>
+  using Slots = Conditional<(kSlots <= 32), uint32_t, uint64_t>;  // A bit for each.
+
   template <class Site>
   SDPA_DEVICE static Interval columns_seen(const Site& site, int row) {
     const Sequence& sequence = site.sequence;

@@ -144,6 +144,10 @@ struct GlobalMaskReader {
       entries.add_singly(scores, scale);
     });
   }
+
+  // It adds a bool mask like any other.
+  template <int kColumns, class Site, class Slots>
+  SDPA_DEVICE void clear_hidden(const Site&, Slots&) const {}
 };
 
 }  // namespace sdpa_ext::score

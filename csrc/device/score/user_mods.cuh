@@ -109,9 +109,12 @@ class UserMask {
   }
 
  private:
-  // Where a lane's rows or columns all lie in one block, their lookups are one.
+  // A tile inside one block needs no lookup. Where a lane's rows or columns all lie in one block,
+  // their lookups are one.
   template <class Scores, class Site>
   SDPA_DEVICE static int coverage_at(const Site& site, int row, int slot) {
+    using Tile = typename Site::Tile;
+    if (kBlockQueries % Tile::kQueries == 0 && kBlockKeys % Tile::kKeys == 0) return kPartial;
     if ((Site::kTransposed ? kBlockKeys : kBlockQueries) % (8 * Scores::kRows) == 0) row = 0;
     if ((Site::kTransposed ? kBlockQueries : kBlockKeys) % (4 * Scores::kSlots) == 0) slot = 0;
     const uint32_t query = lesser(site.query(row, slot), site.sequence.query_length - 1);
@@ -136,7 +139,7 @@ struct WithUserMod : Plain {
   using Blocks = Conditional<kMasks, kv::MappedBlocks<kBlockQueries, kBlockKeys>, Plain::Blocks>;
 
   static constexpr bool kOnlyAdds = User::kHasUnitDerivative;
-  static constexpr bool kLastKeysFirst = true;  // Under causality, every row sees those.
+  static constexpr bool kLastKeysFirst = User::kChangesScores;  // Most favour near keys.
   static constexpr bool kExactMaximum = kWantsMaximum;
   static constexpr bool kHidesPadding = User::kChangesScores;
 };

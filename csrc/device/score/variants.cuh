@@ -17,9 +17,10 @@ struct Plain {
   using Keys = kv::ContiguousKeys;
   using User = score::NoUser;
 
-  static constexpr bool kOnlyAdds = true;  // To the scaled scores, so that the derivative is 1.
-  static constexpr bool kMask = false;     // Reads a mask tensor in the query's dtype,
-  static constexpr bool kAnyMask = false;  // or of any dtype and layout.
+  static constexpr bool kOnlyAdds = true;    // To the scaled scores, so that the derivative is 1.
+  static constexpr bool kTakesBits = false;  // A bool mask or a mask mod, as MaskBits.
+  static constexpr bool kMask = false;       // Reads a mask tensor in the query's dtype,
+  static constexpr bool kAnyMask = false;    // or of any dtype and layout.
   static constexpr bool kDropout = false;
   static constexpr bool kLastKeysFirst = false;  // In the flash forward.
   static constexpr bool kExactMaximum = false;   // A row's saved shift is its largest score.
@@ -41,9 +42,14 @@ struct Softcap : Plain {
   static constexpr bool kOnlyAdds = false;
 };
 
-struct Bias : Plain {
-  using ScoreMod = score::AddMask;
+// Plain would be 2% slower if it could take them too.
+struct Bits : Plain {
   using Blocks = kv::ScannedBlocks;
+  static constexpr bool kTakesBits = true;
+};
+
+struct Bias : Bits {
+  using ScoreMod = score::AddMask;
   static constexpr bool kMask = true;
 };
 
@@ -58,6 +64,7 @@ struct Dropout : Bias {
 struct General : Dropout {
   using ScoreMod = score::AnyOptions;
   static constexpr bool kOnlyAdds = false;
+  static constexpr bool kTakesBits = false;
   static constexpr bool kAnyMask = true;
 
   SDPA_DEVICE static bool drops(const Problem& problem) { return problem.has_dropout(); }

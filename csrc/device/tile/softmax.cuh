@@ -68,6 +68,7 @@ class OnlineSoftmax {
   static constexpr float kLog2Unit = kBFloat16 ? -24.f : 0.f;
   static constexpr float kUnit = kBFloat16 ? 0x1p-24f : 1.f;
   static constexpr float kLargestSum = kBFloat16 ? 1.f : 0x1p14f;
+  static constexpr float kLargestFlatSum = 34.f * kUnit;
 
  public:
   // Turns a tile's scores into weights, in place. The shifts move first if a weight would stand out
@@ -129,7 +130,7 @@ class OnlineSoftmax {
     return tile;
   }
 
-  // These four judge the lane's own rows. Infinities and NaN fail them.
+  // These five judge the lane's own rows. Infinities and NaN fail them.
   SDPA_DEVICE bool can_keep_shifts() const { return !(is_large(shift_[0]) | is_large(shift_[1])); }
   SDPA_DEVICE static bool is_in_range(const TileSoftmax& tile) {
     return tile.sum[0] + tile.sum[1] <= kLargestSum;
@@ -139,10 +140,16 @@ class OnlineSoftmax {
     const float least = fminf(tile.sum[0], tile.sum[1]);
     return (least > 0.f) & (least < 0x1p-16f * kUnit);
   }
+  // Whether no tile like this one could be flat, however long the row grows.
+  SDPA_DEVICE static bool has_low_shift(const TileSoftmax& tile) {
+    return !(fmaxf(tile.sum[0], tile.sum[1]) <= kLargestFlatSum);
+  }
   // Whether none of the tile's weights can dominate its row. Normal scores nearly always pass, and
   // so do 128 equal ones, as in the rows that pad a tile.
   SDPA_DEVICE bool is_flat(const TileSoftmax& tile) const {
-    const auto most = [&](int half) { return fminf(3.f * sum_[half] + 4.f * kUnit, 34.f * kUnit); };
+    const auto most = [&](int half) {
+      return fminf(3.f * sum_[half] + 4.f * kUnit, kLargestFlatSum);
+    };
     return tile.sum[0] <= most(0) && tile.sum[1] <= most(1);
   }
 

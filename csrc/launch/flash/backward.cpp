@@ -5,6 +5,7 @@
 #include "launch/flash/planning.h"
 #include "launch/probes.h"
 #include "launch/runtime.h"
+#include "launch/user_mod.h"
 #include "plan/dq_strategy.h"
 
 namespace sdpa_ext::flash {
@@ -41,7 +42,8 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
 
   const int size = kMostPasses + 1 + (processes_in_kernel ? 2 * batch_heads : 0) + processing.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
-  arguments.queue = {schedule, schedules_dynamically(problem, work) ? counters : nullptr};
+  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work);
+  arguments.queue = {schedule, dynamic ? counters : nullptr};
   processing.claimed = counters + kMostPasses;
   processing.preprocessed = processing.claimed + 1;
   processing.retired = processing.preprocessed + batch_heads;
@@ -49,10 +51,15 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   return {counters, size};
 }
 
-float* allocate_zeros(int64_t floats, cuda::Context& context) {
-  float* data = context.allocate<float>(floats);
-  cuda::fill_with_zeros(data, floats * sizeof(float), context);
+template <class T = float>
+T* allocate_zeros(int64_t count, cuda::Context& context) {
+  T* data = context.allocate<T>(count);
+  cuda::fill_with_zeros(data, count * sizeof(T), context);
   return data;
+}
+
+int count_of(const QueryBlocks& blocks, const Problem& problem) {
+  return checked_tile_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
 }
 
 QueryBlocks plan_query_blocks(const Problem& problem, int tile_queries, DqStrategy strategy,
@@ -64,8 +71,7 @@ QueryBlocks plan_query_blocks(const Problem& problem, int tile_queries, DqStrate
                         ? problem.ragged.total_queries / tile_queries + problem.batch
                         : blocks.tiles.value();
   blocks.chunks = ceil_div(problem.head_dim, 16);
-  const int count =
-      checked_tile_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
+  const int count = count_of(blocks, problem);
   blocks.lse_delta =
       context.allocate<float>(int64_t{count} * floats_in_lse_and_delta(tile_queries));
   if (strategy == DqStrategy::Accumulate) {
@@ -99,11 +105,6 @@ MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradi
   const int64_t elements = int64_t{batch} * heads *
                            (gradient.query_stride != 0 ? problem.query_length : 1) *
                            (gradient.key_stride != 0 ? problem.key_length : 1);
-  if (plan.route == MaskGradientRoute::Rows) {
-    plan.map = make_tensor_map(
-        {gradient.data, gradient.batch_stride, gradient.head_stride, gradient.query_stride},
-        gradient.dtype, problem.key_length, tile_queries, Columns::Keys);
-  }
   if (plan.route == MaskGradientRoute::Tiles) {
     const int tiles = ceil_div(problem.query_length, tile_queries);
     plan.head_stride = heads > 1 ? tiles : 0;
@@ -122,18 +123,16 @@ MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradi
 }
 
 Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int resident_blocks,
-                   cuda::Context& context) {
-  const int group = problem.group_size();
-  const int query_tiles = ceil_div(problem.query_length, tile_queries);
-  const int wanted = choose_splits(int64_t{problem.batch} * problem.kv_heads * key_tiles,
-                                   int64_t{group} * query_tiles, tile_queries,
-                                   problem.window.bounded(), resident_blocks);
-  Splits splits{};
-  splits.of_heads = lesser(wanted, group);
-  while (group % splits.of_heads != 0) --splits.of_heads;
-  splits.heads_in_each = Divisor(group / splits.of_heads);
-  splits.of_queries = Divisor(lesser(wanted / splits.of_heads, query_tiles));
-  splits.count = Divisor(splits.of_heads * splits.of_queries.value());
+                   bool in_groups, cuda::Context& context) {
+  const int64_t steps =
+      int64_t{problem.group_size()} * ceil_div(problem.query_length, tile_queries);
+  const int batch_heads = checked_tile_count(int64_t{problem.batch} * problem.kv_heads);
+  int count = choose_splits(int64_t{batch_heads} * key_tiles, steps, tile_queries,
+                            problem.window.bounded(), resident_blocks);
+  if (in_groups && problem.group_size() > 1) {
+    count = greater(count, splits_for_the_cache(batch_heads, key_tiles, steps, resident_blocks));
+  }
+  Splits splits{Divisor(count)};
   if (splits.count.value() == 1) return splits;
   const int64_t rows = int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys();
   float* accumulator = allocate_zeros(rows * (problem.head_dim + problem.value_dim), context);
@@ -147,15 +146,32 @@ Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int 
   return splits;
 }
 
+// One addend has no order.
+TurnWords plan_turns(const BackwardArguments& arguments, int key_tiles, cuda::Context& context) {
+  const Problem& problem = arguments.problem;
+  const auto words = [&](int64_t count) {
+    return allocate_zeros<uint32_t>(count * TurnWords::kEach, context);
+  };
+  TurnWords turns{};
+  if (arguments.blocks.accumulator != nullptr && key_tiles > 1) {
+    turns.of_queries = words(count_of(arguments.blocks, problem));
+  }
+  if (arguments.splits.count.value() > 1) {
+    turns.of_keys = words(int64_t{2} * problem.batch * problem.kv_heads * key_tiles);
+  }
+  return turns;
+}
+
 const cuda::FlashBackwardRow& choose_backward_row(const Problem& problem,
-                                                  const Gradients& gradients,
+                                                  const Gradients& gradients, bool ordered,
                                                   const cuda::Context& context) {
   const MaskGradientRoute route = mask_gradient_route(problem, gradients.mask);
   const VariantName variant =
       route >= MaskGradientRoute::Elements ? VariantName::General : variant_for(problem);
   const bool forced = cuda::probes.force_extra_passes;
   const Situation situation = forced ? Situation{} : backward_situation(problem, context.hardware);
-  int keys_against = forced ? 0 : keys_against_a_pass(problem);
+  const bool needs_pass = forced || (ordered && turns_would_queue(problem, context.hardware));
+  int keys_against = needs_pass ? 0 : keys_against_a_pass(problem);
   // That route stores the dS which the kernel puts in shared memory for the sake of dQ.
   if (route == MaskGradientRoute::Rows) keys_against = kTooManyForAPass;
   const auto rows = cuda::flash_backward_rows();
@@ -182,9 +198,17 @@ namespace sdpa_ext::cuda {
 
 using namespace flash;
 
-void flash_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
-                    Context& context) {
-  const FlashBackwardRow& row = choose_backward_row(problem, gradients, context);
+void flash_backward(const Problem& problem, const Outputs& outputs, const Gradients& wanted,
+                    bool ordered, Context& context) {
+  // A broadcast mask's gradient has an order only where one block owns each tile of it.
+  const MaskGradientRoute route = mask_gradient_route(problem, wanted.mask);
+  const bool mask_has_own_pass =
+      ordered && (route == MaskGradientRoute::Tiles || route == MaskGradientRoute::Scatter);
+  Gradients gradients = wanted;
+  if (mask_has_own_pass) gradients.mask = {};
+
+  const MaskTabulation tabulation(problem, context);
+  const FlashBackwardRow& row = choose_backward_row(problem, gradients, ordered, context);
   BackwardArguments arguments{
       .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, row.queries),
       .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, row.keys),
@@ -195,7 +219,8 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
       .mask = prepare_mask(problem, row.key.variant, row.queries, context),
       .problem = problem,
       .outputs = outputs,
-      .gradients = gradients};
+      .gradients = gradients,
+      .group_size = Divisor(problem.group_size())};
   const MaskSource& mask = arguments.mask;
   const int key_tiles = ceil_div(problem.key_length, row.keys);
   const int resident_blocks = context.hardware.multiprocessors * row.blocks_per_sm;
@@ -203,17 +228,30 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
       dq_strategy(problem, row.keys, row.dq_kernel != nullptr, mask.blocks.entries != nullptr);
   arguments.blocks = plan_query_blocks(problem, row.queries, strategy, context);
   arguments.mask_gradient = plan_mask_gradient(problem, gradients.mask, mask, row.queries, context);
-  arguments.splits = plan_splits(problem, row.queries, key_tiles, resident_blocks, context);
+  if (route == MaskGradientRoute::Rows) {
+    const ScoreTensor& target = gradients.mask;
+    arguments.grad_mask =
+        make_tensor_map({target.data, target.batch_stride, target.head_stride, target.query_stride},
+                        target.dtype, problem.key_length, row.queries, Columns::Keys);
+  }
+  const bool in_groups =
+      is_triangle(problem) && overflows_cache(problem, key_tiles, context.hardware);
+  arguments.splits =
+      plan_splits(problem, row.queries, key_tiles, resident_blocks, in_groups, context);
+  if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
 
-  const Workload work{.batch = problem.batch,
-                      .heads = problem.kv_heads,
-                      .tiles = key_tiles * arguments.splits.count.value(),
-                      .uneven = tiles_are_uneven(problem, mask),
-                      .last_tile_first = false,
-                      .heads_outermost = batch_shares_bias(problem),
-                      .all_in_groups = is_triangle(problem) &&
-                                       overflows_cache(problem, key_tiles, context.hardware)};
+  Workload work{.batch = problem.batch,
+                .heads = problem.kv_heads,
+                .tiles = key_tiles * arguments.splits.count.value(),
+                .uneven = tiles_are_uneven(problem, mask),
+                .last_tile_first = false,
+                .heads_outermost = batch_shares_bias(problem),
+                .all_in_groups = in_groups};
   const int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
+  if (arguments.turns.of_queries != nullptr) {
+    work.least_in_group = heads_for_ordered_sums(typical_steps(problem, row.queries, row.keys),
+                                                 arguments.splits.count.value(), blocks);
+  }
   const Counters counters =
       plan_backward_queue(arguments, work, blocks, row.processes_in_kernel, context);
 
@@ -224,6 +262,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   }
   run_passes(row, arguments, blocks, context);
   postprocess_backward(arguments, context);
+  if (mask_has_own_pass) efficient_mask_gradient(problem, mask.blocks, outputs, wanted, context);
 }
 
 }  // namespace sdpa_ext::cuda

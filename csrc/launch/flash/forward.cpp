@@ -4,6 +4,7 @@
 #include "launch/merge.h"
 #include "launch/probes.h"
 #include "launch/runtime.h"
+#include "launch/user_mod.h"
 #include "plan/key_splits.h"
 
 namespace sdpa_ext::flash {
@@ -45,8 +46,10 @@ namespace sdpa_ext::cuda {
 using namespace flash;
 
 void flash_forward(const Problem& problem, const Outputs& outputs, Context& context) {
+  const MaskTabulation tabulation(problem, context);
   const auto [row, splits] = plan_forward(problem, context);
-  const MaskSource mask = prepare_mask(problem, row->key.variant, row->queries, context);
+  const MaskSource mask =
+      prepare_mask(problem, row->key.variant, row->queries, context, /*transposed_too=*/false);
   ForwardArguments arguments = forward_arguments(problem, outputs, mask, row->queries, row->keys);
   arguments.splits = Divisor(splits.count);
   arguments.split_results = allocate_split_results(problem, splits.count, context);

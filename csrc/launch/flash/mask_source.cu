@@ -4,7 +4,10 @@
 #include "device/score/score_mods.cuh"
 #include "launch/element.cuh"
 #include "launch/flash/tensor_map.h"
+#include "launch/mask_bits.h"
 #include "launch/runtime.h"
+#include "launch/user_mod.h"
+#include "plan/scan_plan.h"
 
 namespace sdpa_ext::flash {
 namespace {
@@ -42,8 +45,12 @@ ScoreTensor padded_copy(const Problem& problem, const BlockMap& map, cuda::Conte
 
 bool suits_bias_variant(const Problem& problem) {
   const ScoreTensor& mask = problem.mask;
-  return (mask.dtype == problem.dtype || mask.dtype == DType::Bool) &&
-         (tma_can_read(mask) || is_cheap_to_copy(problem));
+  return mask.dtype == problem.dtype && (tma_can_read(mask) || is_cheap_to_copy(problem));
+}
+
+bool mask_comes_as_bits(const Problem& problem) {
+  return problem.has_mask() && problem.mask.dtype == DType::Bool &&
+         cuda::bits_are_cheap(problem, scan::plan_scan(problem, {}).entry_count());
 }
 
 MaskRoute general_route(const ScoreTensor& mask) {
@@ -54,7 +61,8 @@ MaskRoute general_route(const ScoreTensor& mask) {
 }  // namespace
 
 VariantName variant_for(const Problem& problem) {
-  if (!problem.scale_can_wait() || (problem.has_mask() && !suits_bias_variant(problem))) {
+  const bool adds_mask = problem.has_mask() && !mask_comes_as_bits(problem);
+  if (!problem.scale_can_wait() || (adds_mask && !suits_bias_variant(problem))) {
     return VariantName::General;
   }
   if (const int options =
@@ -65,12 +73,22 @@ VariantName variant_for(const Problem& problem) {
                                                             : VariantName::General;
   }
   if (problem.has_dropout()) return VariantName::Dropout;
-  return problem.has_mask() ? VariantName::Bias : VariantName::Plain;
+  if (!problem.has_mask()) return VariantName::Plain;
+  return adds_mask ? VariantName::Bias : VariantName::Bits;
 }
 
 MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_queries,
-                        cuda::Context& context) {
+                        cuda::Context& context, bool transposed_too) {
   MaskSource source{};
+  if (context.tabulated_mod != nullptr ||
+      (variant != VariantName::General && mask_comes_as_bits(problem))) {
+    source.route = MaskRoute::Bits;
+    source.blocks =
+        context.tabulated_mod != nullptr
+            ? context.tabulated_mod->tabulate(problem, transposed_too, source.bits, context)
+            : cuda::map_bool_mask(problem, transposed_too, source.bits, context);
+    return source;
+  }
   source.blocks = cuda::map_blocks(problem, context);
   if (!problem.has_mask()) return source;
   source.route = variant == VariantName::General ? general_route(problem.mask) : MaskRoute::Aligned;

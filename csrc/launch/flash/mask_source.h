@@ -10,9 +10,11 @@ namespace sdpa_ext::flash {
 // The leanest variant that serves the problem.
 VariantName variant_for(const Problem&);
 
-// Scans the mask, and chooses its route. The variants that have only TMA first rewrite a bool or
-// misaligned mask into scratch memory; they are chosen only if it is small.
-MaskSource prepare_mask(const Problem&, VariantName, int tile_queries, cuda::Context&);
+// Scans the mask, and chooses its route. The variants that have only TMA first rewrite a misaligned
+// mask into scratch memory; they are chosen only if it is small. `transposed_too` serves the
+// kernels whose blocks own keys.
+MaskSource prepare_mask(const Problem&, VariantName, int tile_queries, cuda::Context&,
+                        bool transposed_too = true);
 
 // The same mask, for a kernel with another tile.
 MaskSource for_tiles_of(int tile_queries, MaskSource);

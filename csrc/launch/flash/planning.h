@@ -22,7 +22,11 @@ const Row& choose_row([[maybe_unused]] std::span<const Row> rows, const Problem&
   // The tuning command names the candidate to run.
   if (const char* index = std::getenv(override_name)) return rows[std::atoi(index)];
 #endif
+  if (context.tabulated_mod != nullptr) variant = VariantName::Bits;
   const Row* row = find(context.mod != nullptr ? VariantName::Mod : variant);
+  if (const Row* other = variant == VariantName::Bits ? find(VariantName::Bias) : nullptr) {
+    if (row == nullptr || other->key.waste() < row->key.waste()) row = other;
+  }
   // The general rows have smaller tiles, which leave a mod more registers.
   constexpr int kTolerableSpill = 320;
   if (row != nullptr && context.mod != nullptr && row->spilled_bytes(context) > kTolerableSpill) {

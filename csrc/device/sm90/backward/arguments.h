@@ -40,7 +40,6 @@ enum class MaskGradientRoute : uint8_t {
 };
 
 struct MaskGradient {
-  TensorMap map;  // For rows.
   MaskGradientRoute route;
   float* accumulator;
   int64_t floats;
@@ -50,14 +49,25 @@ struct MaskGradient {
   int chunks;
 };
 
-// When key tiles are too few to fill the chip, several blocks share one. Each takes some of the
-// KV head's query heads and some of the query tiles, and adds its dK and dV to accumulators.
+// When key tiles are too few to fill the chip, several blocks share one. Its steps are dealt to
+// them in rotation, and each adds its dK and dV to accumulators.
 struct Splits {
-  int of_heads;
-  Divisor of_queries;
   Divisor count;
-  Divisor heads_in_each;
   RowTensor key_accumulator, value_accumulator;
+};
+
+// The words through which blocks take turns at the accumulators (turn.cuh). They start at 0, and
+// are null unless the sums must have a fixed order.
+struct TurnWords {
+  static constexpr int kEach = 8;  // One for each consumer warp.
+
+  uint32_t* of_queries;  // For each of the QueryBlocks.
+  uint32_t* of_keys;     // For dK and then dV of each split tile of keys.
+
+  SDPA_HOST_DEVICE bool any() const { return of_queries != nullptr || of_keys != nullptr; }
+  SDPA_HOST_DEVICE static uint32_t* word(uint32_t* words, uint64_t index, uint32_t warp) {
+    return words != nullptr ? words + (index * kEach | warp) : nullptr;
+  }
 };
 
 // How the kernel's spare warps (process_warp.cuh) share the query tiles with the passes before and
@@ -83,6 +93,7 @@ struct Counters {
 
 struct BackwardArguments {
   TensorMap query, key, value, grad_out, grad_key, grad_value;
+  TensorMap grad_mask;  // For MaskGradientRoute::Rows.
   MaskSource mask;
   Problem problem;
   Outputs outputs;
@@ -90,7 +101,9 @@ struct BackwardArguments {
   QueryBlocks blocks;
   ProcessQueue processing;
   MaskGradient mask_gradient;
+  Divisor group_size;
   Splits splits;
+  TurnWords turns;
   WorkQueue queue;
 };
 

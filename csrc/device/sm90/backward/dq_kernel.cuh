@@ -46,7 +46,7 @@ class GradQueryConsumer {
   using ScoreMod = typename Variant::ScoreMod;
   using User = typename Variant::User;
   using MaskReader = PipelinedMaskReader<Variant, ForwardShared<Config>>;
-  using Site = score::Site<Element, score::OneHead<false>, MaskReader, User>;
+  using Site = score::Site<Element, score::OneHead<false>, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
 
  public:

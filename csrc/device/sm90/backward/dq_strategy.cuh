@@ -70,8 +70,8 @@ class FusedGradQuery {
       const BackwardStep queries = shared_.step[step];
       const RowRange rows{shared_.work[work].batch, queries.head, queries.first_query,
                           arguments_.problem.query_length - queries.first_query};
-      shared_.grad_scores[step].store_keys(arguments_.mask_gradient.map, rows,
-                                           shared_.work[work].first_key, warpgroup());
+      shared_.grad_scores[step].store_keys(arguments_.grad_mask, rows, shared_.work[work].first_key,
+                                           warpgroup());
       ptx::commit_stores();
     }
   }

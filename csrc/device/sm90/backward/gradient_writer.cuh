@@ -29,7 +29,10 @@ class GradientWriter {
         }
       });
     } else {
-      add_query(gradient, shared_.step[step].block);
+      const int block = shared_.step[step].block;
+      const Turn turn = shared_.turn[step];
+      turn.take(TurnWords::word(arguments_.turns.of_queries, block, warp_),
+                [&] { add_query(gradient, block); });
     }
   }
 
@@ -42,8 +45,10 @@ class GradientWriter {
     const RowTensor& accumulator =
         kKey ? arguments_.splits.key_accumulator : arguments_.splits.value_accumulator;
     if (accumulator.data != nullptr) {
-      for_each_row<float>(accumulator, rows, [&](float* row, int half) {
-        add_row(row, columns, gradient, half, gain);
+      in_order_of_splits(shared_.work[work], kKey, [&] {
+        for_each_row<float>(accumulator, rows, [&](float* row, int half) {
+          add_row(row, columns, gradient, half, gain);
+        });
       });
     } else if constexpr (Config::kStaging) {
 #pragma unroll
@@ -74,6 +79,15 @@ class GradientWriter {
     fill();
     if (warp_ % 4 == 0 && ptx::elect_one()) shared_.staged_items[warpgroup()] = staged;
     ring.mark_full(items_++);
+  }
+
+  template <class Add>
+  SDPA_DEVICE void in_order_of_splits(const BackwardWork& work, bool of_key, Add add) const {
+    const Divisor& splits = arguments_.splits.count;
+    const int tile = (work.batch_head * arguments_.queue.schedule.tiles + work.part) / splits;
+    const uint32_t split = work.part % splits;
+    Turn{split, split + 1}.take(
+        TurnWords::word(arguments_.turns.of_keys, 2 * tile + !of_key, warp_), add);
   }
 
   // Calls visit(fragment, chunk) on the warp's chunks of the head dim that exist.

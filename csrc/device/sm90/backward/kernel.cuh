@@ -22,7 +22,7 @@ class BackwardConsumer {
   using ScoreMod = typename Variant::ScoreMod;
   using User = typename Variant::User;
   using MaskReader = PipelinedMaskReader<Variant, BackwardShared<Config>>;
-  using Site = score::Site<Element, score::OneHead<true>, MaskReader, User>;
+  using Site = score::Site<Element, score::OneHead<true>, MaskReader, User, Config>;
   using GradQuery = GradQueryStrategy<Config>;
   static constexpr int kQueries = Config::kQueries;
   static constexpr bool kGradValue = Config::kGradValue;

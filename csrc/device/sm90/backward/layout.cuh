@@ -7,6 +7,7 @@
 #include "device/sm90/backward/lse_and_delta.cuh"
 #include "device/sm90/backward/read_ahead.cuh"
 #include "device/sm90/backward/staging_buffer.cuh"
+#include "device/sm90/backward/turn.cuh"
 #include "device/sm90/pipeline/mask_tile.cuh"
 #include "device/sm90/pipeline/roles.cuh"
 #include "device/sm90/pipeline/walk.cuh"
@@ -47,6 +48,7 @@ struct BackwardConfig : Tuning {
 
   static constexpr int kWarpgroups = Tuning::kKeys / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
+  static_assert(Warps::kConsumerWarps <= TurnWords::kEach);
 
   using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
   using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
@@ -82,6 +84,7 @@ struct BackwardWork {
   int batch;  // Negative when the block has no more work.
   int kv_head;
   int batch_head;
+  int part;  // Among the (batch, head)'s tiles of keys times their splits.
   int first_key;
   int rows;  // Of dK and dV that exist, from the first key on.
   bool has_steps;
@@ -126,6 +129,7 @@ struct BackwardShared {
       dropout;
   // Likewise, but read for two steps longer, which the spare slots allow.
   Stages<BackwardStep, 8> step;
+  [[no_unique_address]] Stages<Turn, Config::kGradQuery ? 8 : 0> turn;  // At dQ's accumulator.
   static_assert(Config::kStages <= 5);
 
   Ring<Config::kKeyStages> key_ring;

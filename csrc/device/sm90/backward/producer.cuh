@@ -21,18 +21,20 @@ class BackwardProducer {
 
   SDPA_DEVICE void run() {
     const WorkQueue& queue = arguments_.queue;
-    for (uint32_t work_index = blockIdx.x; work_index < queue.schedule.size();
-         work_index = next_work_index(queue, work_index)) {
+    // Blocks that wait for each other take even their first work tile from the counter.
+    const bool ordered = arguments_.turns.any();
+    for (uint32_t work_index = ordered ? take_one(queue.taken) : blockIdx.x;
+         work_index < queue.schedule.size();
+         work_index = next_work_index(queue, work_index) - (ordered ? gridDim.x : 0)) {
       if (work_index + gridDim.x >= queue.schedule.size()) stop_postprocessing();
       const auto [batch, kv_head, part, batch_head] = queue.schedule.position(work_index);
-      const Splits& splits = arguments_.splits;
-      const int first_key = part / splits.count * kKeys;
+      const int first_key = part / arguments_.splits.count * kKeys;
       const Sequence sequence = sequence_of(problem_, batch);
       const int rows = key_capacity(problem_, batch, sequence) - first_key;
       if (rows > 0) {
         if constexpr (Config::kPreprocesses) wait_until_preprocessed(batch_head);
-        const BackwardWork work{batch, kv_head, batch_head, first_key, rows, true, sequence};
-        produce(work, route_of(work, part));
+        const BackwardWork work{batch, kv_head, batch_head, part, first_key, rows, true, sequence};
+        produce(work, route_of(work));
       } else if (Config::kPostprocesses && tile::lane() == 0) {
         atomicAdd(arguments_.processing.retired + batch_head, 1);
       }
@@ -43,30 +45,50 @@ class BackwardProducer {
   }
 
  private:
-  // A work's steps in order: through the query tiles, and at each of them through the heads.
+  // A work's steps in order. A place counts through the query tiles, and at each of them through
+  // the KV head's query heads.
   struct Route {
     int steps;
+    int first_place;
+    int stride;
     int first_head;
-    int first_tile;
-    int direction;
     const Divisor& heads;
 
-    SDPA_DEVICE int head(int step) const { return first_head + step % heads; }
-    SDPA_DEVICE int tile(int step) const { return first_tile + step / heads * direction; }
+    SDPA_DEVICE int head(int step) const { return first_head + place(step) % heads; }
+    SDPA_DEVICE int tile(int step) const { return place(step) / heads; }
+    SDPA_DEVICE int place(int step) const { return first_place + step * stride; }
   };
 
-  SDPA_DEVICE Route route_of(const BackwardWork& work, int part) const {
-    const Splits& splits = arguments_.splits;
-    const int split = part % splits.count;
+  SDPA_DEVICE Route route_of(const BackwardWork& work) const {
+    const Divisor& splits = arguments_.splits.count;
+    const int heads = arguments_.group_size.value();
     const Interval queries = work.sequence.queries_seeing({work.first_key, work.first_key + kKeys});
-    const Interval tiles =
-        split_of(tiles_covering(queries, kQueries), split % splits.of_queries, splits.of_queries);
-    const int heads = splits.heads_in_each.value();
-    const int first_head = (work.kv_head * splits.of_heads + split / splits.of_queries) * heads;
+    const Interval tiles = tiles_covering(queries, kQueries);
+    const int split = work.part % splits;
+    const auto own_places_before = [&](int tile) {
+      return (tile * heads + splits.value() - 1 - split) / splits;
+    };
+    const Interval own{own_places_before(tiles.begin), own_places_before(tiles.end)};
+    // Blocks that take turns must all go the same way.
     const bool backwards =
-        arguments_.queue.schedule.starts_with_its_batch_head(work.batch_head, part);
-    return {tiles.size() * heads, first_head, backwards ? tiles.end - 1 : tiles.begin,
-            backwards ? -1 : 1, splits.heads_in_each};
+        arguments_.turns.of_queries != nullptr ||
+        arguments_.queue.schedule.starts_with_its_batch_head(work.batch_head, work.part);
+    return {own.size(), split + (backwards ? own.end - 1 : own.begin) * splits.value(),
+            backwards ? -splits.value() : splits.value(), work.kv_head * heads,
+            arguments_.group_size};
+  }
+
+  // A tile of keys follows the nearest one before it that visits the same queries.
+  SDPA_DEVICE Turn turn_at(const BackwardWork& work, int head, Interval queries) const {
+    const int own = work.first_key / kKeys;
+    TileWalk<Variant::Blocks::kSparse> walk(
+        {0, own - work.sequence.keys_seen_by(queries).begin / kKeys});
+    const Visit before = walk.next([&](int back) {
+      return Variant::Blocks::template coverage<kQueries, kKeys>(
+          arguments_.mask.blocks, work.sequence, work.batch, head, queries.begin,
+          (own - 1 - back) * kKeys);
+    });
+    return {static_cast<uint32_t>(before ? own - before.index : 0), own + 1u};
   }
 
   // A tile that they began now could outlast the consumers.
@@ -150,13 +172,16 @@ class BackwardProducer {
   SDPA_DEVICE void load_step(const BackwardWork& work, int head, int tile, Visit visit, bool last) {
     using Loaded = TileLseAndDelta<kQueries>;
     const Interval queries{tile * kQueries, (tile + 1) * kQueries};
-    const auto flags = StepFlags::of<Config::kWarpgroups>(visit, last, [&](int warpgroup) {
-      const int first_key = work.first_key + warpgroup * kWarpgroupRows;
-      if (Variant::kHidesPadding && queries.end > work.sequence.query_length) return false;
-      return work.sequence.sees_all(queries, {first_key, first_key + kWarpgroupRows});
-    });
+    const auto flags =
+        StepFlags::of<Config::kWarpgroups>(visit, last, arguments_.mask, [&](int warpgroup) {
+          const int first_key = work.first_key + warpgroup * kWarpgroupRows;
+          if (Variant::kHidesPadding && queries.end > work.sequence.query_length) return false;
+          return work.sequence.sees_all(queries, {first_key, first_key + kWarpgroupRows});
+        });
     const RowRange rows = query_rows(work, head, tile);
     const int block = arguments_.blocks.index(problem_, work.sequence, work.batch, head, tile);
+    const bool ordered = Config::kGradQuery && arguments_.turns.of_queries != nullptr;
+    const Turn turn = ordered ? turn_at(work, head, queries) : Turn{};
 
     const int bytes = Config::QueryTile::bytes_of(arguments_.query) + sizeof(Loaded);
     shared_.query_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
@@ -165,7 +190,10 @@ class BackwardProducer {
           reinterpret_cast<const StoredLseAndDelta<kQueries>*>(arguments_.blocks.lse_delta) + block;
       ptx::load_bytes(&shared_.lse_delta[stage], lse_delta, sizeof(Loaded), full);
       shared_.step[steps_] = {flags, block, head, queries.begin};
-      if (Config::kGradQuery && work.first_key == 0) prefetch_accumulator(block);
+      if constexpr (Config::kGradQuery) {
+        if (ordered) shared_.turn[steps_] = turn;
+        if (work.first_key == 0) prefetch_accumulator(block);
+      }
       if constexpr (Variant::kDropout) {
         if (Variant::drops(problem_)) {
           shared_.dropout[stage] = dropout_stream(problem_.dropout, work.batch, head);

@@ -7,7 +7,7 @@
 
 namespace sdpa_ext::flash {
 
-// What an staging buffer holds. All warpgroups send the same series.
+// What a staging buffer holds. All warpgroups send the same series.
 struct alignas(8) StagedItem {
   enum Kind : uint8_t { GradQuery, KeyRows, ValueRows, Nothing, End };
 

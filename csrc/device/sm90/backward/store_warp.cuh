@@ -1,4 +1,4 @@
-// The backward's store warp. It empties the warpgroups' staging buffers in turn, and tells the
+// The backward's store warp. It empties the warpgroups' staging buffers in rotation, and tells the
 // process warps of the whole chip when a work tile's part of dQ is in the accumulator.
 #pragma once
 
@@ -16,34 +16,44 @@ class StoreWarp {
   SDPA_DEVICE StoreWarp(const BackwardArguments& arguments, BackwardShared<Config>& shared)
       : arguments_(arguments), shared_(shared) {}
 
-  // One lane does it all. It starts on an staging buffer while the one before drains, if it can.
+  // One lane does it all. It starts on a staging buffer while the one before drains, if it can.
   SDPA_DEVICE void run() {
     if (!ptx::elect_one()) return;
     bool draining = false;
-    for (uint32_t turn = 0;; ++turn) {
-      if (draining && !full(turn).has_ended_now(parity(turn))) {
+    for (uint32_t visit = 0;; ++visit) {
+      if (draining && !full(visit).has_ended_now(parity(visit))) {
         ptx::wait_for_sources_read<0>();
-        empty(turn - 1).arrive();
+        empty(visit - 1).arrive();
         draining = false;
       }
-      full(turn).wait(parity(turn));
-      const int warpgroup = turn % kWarpgroups;
+      full(visit).wait(parity(visit));
+      const int warpgroup = visit % kWarpgroups;
       const StagedItem staged = shared_.staged_items[warpgroup];
       if (staged.kind == StagedItem::End) {
         // The other warpgroups are still waiting to say the same.
         ptx::wait_for_sources_read<0>();
-        if (draining) empty(turn - 1).arrive();
+        if (draining) empty(visit - 1).arrive();
         return;
       }
+      uint32_t* const word = turn_word(staged);
+      if (word != nullptr && warpgroup == 0) turn_of(staged).wait(word);
       if constexpr (Config::kStaging) deliver(staged, warpgroup);
       ptx::commit_stores();
       ptx::wait_for_sources_read<1>();
-      if (draining) empty(turn - 1).arrive();
+      if (draining) empty(visit - 1).arrive();
       draining = true;
-      if (Config::kPostprocesses && staged.retires && warpgroup == kWarpgroups - 1) {
+      if (warpgroup != kWarpgroups - 1) continue;
+      if (word != nullptr) {
+        const Turn turn = turn_of(staged);
+        ptx::wait_for_sources_read<0>();
+        empty(visit).arrive();
+        draining = false;
+        ptx::wait_for_destinations_written();
+        turn.pass(word);
+      } else if (Config::kPostprocesses && staged.retires) {
         const int batch_head = shared_.work[staged.item].batch_head;
         ptx::wait_for_destinations_written();
-        empty(turn).arrive();
+        empty(visit).arrive();
         draining = false;
         ptx::increment_releasing(arguments_.processing.retired + batch_head);
       }
@@ -51,13 +61,26 @@ class StoreWarp {
   }
 
  private:
-  SDPA_DEVICE ptx::Barrier& full(uint32_t turn) {
-    return shared_.staging_rings[turn % kWarpgroups].full(0);
+  SDPA_DEVICE ptx::Barrier& full(uint32_t visit) {
+    return shared_.staging_rings[visit % kWarpgroups].full(0);
   }
-  SDPA_DEVICE ptx::Barrier& empty(uint32_t turn) {
-    return shared_.staging_rings[turn % kWarpgroups].empty(0);
+  SDPA_DEVICE ptx::Barrier& empty(uint32_t visit) {
+    return shared_.staging_rings[visit % kWarpgroups].empty(0);
   }
-  SDPA_DEVICE static uint32_t parity(uint32_t turn) { return turn / kWarpgroups % 2; }
+  SDPA_DEVICE static uint32_t parity(uint32_t visit) { return visit / kWarpgroups % 2; }
+
+  // Null unless the item must wait for its turn. One turn covers all the warpgroups' parts.
+  SDPA_DEVICE uint32_t* turn_word(StagedItem staged) const {
+    uint32_t* const words = arguments_.turns.of_queries;
+    if (!Config::kGradQuery || words == nullptr || staged.kind != StagedItem::GradQuery) {
+      return nullptr;
+    }
+    return TurnWords::word(words, shared_.step[staged.item].block, 0);
+  }
+  SDPA_DEVICE Turn turn_of(StagedItem staged) const {
+    if constexpr (Config::kGradQuery) return shared_.turn[staged.item];
+    return {};
+  }
 
   SDPA_DEVICE void deliver(StagedItem staged, int warpgroup) {
     const int block = staged.kind == StagedItem::GradQuery ? shared_.step[staged.item].block : 0;

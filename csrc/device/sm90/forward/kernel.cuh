@@ -20,7 +20,7 @@ class ForwardConsumer {
   using ScoreMod = typename Variant::ScoreMod;
   using User = typename Variant::User;
   using MaskReader = PipelinedMaskReader<Variant, ForwardShared<Config>>;
-  using Site = score::Site<Element, score::OneHead<false>, MaskReader, User>;
+  using Site = score::Site<Element, score::OneHead<false>, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
   using Softmax = tile::OnlineSoftmax<Element, /*kCountsRounding=*/true>;
 
@@ -249,6 +249,10 @@ class ForwardConsumer {
         return false;
       }
       softmax_.count_rounding(tile, weights_);
+      // A walk from the diagonal takes some rows' shifts from a few keys, too low for all the rest.
+      if (Variant::kLastKeysFirst && __any_sync(tile::kWholeWarp, Softmax::has_low_shift(tile))) {
+        exact_steps_ = 1;
+      }
     }
     return true;
   }

@@ -106,10 +106,11 @@ class ForwardProducer {
   SDPA_DEVICE void load_step(const ForwardWork& work, Visit visit, bool last) {
     const Sequence& sequence = work.sequence;
     const Interval keys{visit.index * kKeys, (visit.index + 1) * kKeys};
-    const auto flags = StepFlags::of<Config::kWarpgroups>(visit, last, [&](int warpgroup) {
-      const int first_query = work.first_query + warpgroup * kWarpgroupRows;
-      return sequence.sees_all({first_query, first_query + kWarpgroupRows}, keys);
-    });
+    const auto flags =
+        StepFlags::of<Config::kWarpgroups>(visit, last, arguments_.mask, [&](int warpgroup) {
+          const int first_query = work.first_query + warpgroup * kWarpgroupRows;
+          return sequence.sees_all({first_query, first_query + kWarpgroupRows}, keys);
+        });
     const RowRange rows =
         Variant::Keys::rows(sequence, work.batch, work.head / arguments_.group_size, keys.begin);
     shared_.key_ring.fill(steps_, Config::KeyTile::bytes_of(arguments_.key),

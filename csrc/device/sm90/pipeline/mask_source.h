@@ -1,7 +1,7 @@
 // A problem's mask, as the flash kernels are given it.
 #pragma once
 
-#include "device/kv/block_map.h"
+#include "device/mask/bits.h"
 #include "device/sm90/pipeline/tensor_map.h"
 
 namespace sdpa_ext::flash {
@@ -9,6 +9,7 @@ namespace sdpa_ext::flash {
 // How the mask reaches the consumers.
 enum class MaskRoute : uint8_t {
   Direct,   // From global memory: its keys are not dense. General variant only.
+  Bits,     // As MaskBits, and every partial tile counts as an edge.
   Aligned,  // Pipelined by TMA.
   Skewed,   // Pipelined by cp.async. General variant only.
 };
@@ -23,9 +24,10 @@ struct MaskSource {
   uint32_t row_bits;
 
   BlockMap blocks;
+  MaskBits bits;
   MaskRoute route;
 
-  SDPA_HOST_DEVICE bool pipelined() const { return route != MaskRoute::Direct; }
+  SDPA_HOST_DEVICE bool pipelined() const { return route >= MaskRoute::Aligned; }
 };
 
 }  // namespace sdpa_ext::flash

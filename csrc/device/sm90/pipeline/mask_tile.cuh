@@ -1,6 +1,7 @@
 // A tile of the mask in shared memory: how the producer fills it, and consumers add it to scores.
 #pragma once
 
+#include "device/mask/bits.cuh"
 #include "device/ptx/async_copy.cuh"
 #include "device/score/mask_reader.cuh"
 #include "device/sm90/pipeline/mask_source.h"
@@ -178,6 +179,14 @@ class PipelinedMaskReader {
     shared_.mask_ring.wait_until_full(tiles_);
     shared_.mask[tiles_].template add_to<Site::kTransposed>(
         scores, scale, 16 * warp_, source_, site.problem.mask, site.batch, site.head(0));
+  }
+
+  // For score::Band.
+  template <int kColumns, class Site, class Slots>
+  SDPA_DEVICE void clear_hidden(const Site& site, Slots (&seen)[2]) const {
+    if constexpr (Variant::kTakesBits) {
+      if (source_.route == MaskRoute::Bits) clear_masked_slots<kColumns>(source_.bits, site, seen);
+    }
   }
 
   // Ends a step, once the scores that it added to have been used.

@@ -1,7 +1,8 @@
 // How a producer warp finds its next tile of work and that tile's steps, and tells the consumers.
 #pragma once
 
-#include "device/kv/block_map.h"
+#include "device/ptx/hints.cuh"
+#include "device/sm90/pipeline/mask_source.h"
 #include "device/sm90/pipeline/schedule.h"
 #include "device/tile/fragment.cuh"
 
@@ -37,7 +38,8 @@ class TileWalk {
     if constexpr (kSparse) {
       while (waiting_ == 0) {
         if (rest_.empty()) return {-1, false};
-        const int tile = rest_.begin + tile::lane();
+        // Otherwise what follows from the lane is kept across the walk, and spilled.
+        const int tile = rest_.begin + ptx::pinned(threadIdx.x) % 32;
         const Coverage coverage = tile < rest_.end ? coverage_of_tile(tile) : kEmpty;
         waiting_ = __ballot_sync(tile::kWholeWarp, coverage != kEmpty);
         partial_ = __ballot_sync(tile::kWholeWarp, coverage == kPartial);
@@ -70,8 +72,11 @@ struct StepFlags {
   SDPA_DEVICE bool on_edge(int warpgroup) const { return bits & (kFirstEdge << warpgroup); }
 
   template <int kWarpgroups, class SeesAll>
-  SDPA_DEVICE static StepFlags of(Visit visit, bool last, SeesAll sees_all) {
-    uint32_t bits = (last ? kLast : 0) | (visit.partial ? kIsPartial : 0);
+  SDPA_DEVICE static StepFlags of(Visit visit, bool last, const MaskSource& mask,
+                                  SeesAll sees_all) {
+    constexpr uint32_t kAllEdges = ((1 << kWarpgroups) - 1) * kFirstEdge;
+    const uint32_t if_partial = mask.route == MaskRoute::Bits ? kAllEdges : kIsPartial;
+    uint32_t bits = (last ? kLast : 0) | (visit.partial ? if_partial : 0);
 #pragma unroll
     for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup) {
       if (!sees_all(warpgroup)) bits |= kFirstEdge << warpgroup;

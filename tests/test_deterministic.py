@@ -1,0 +1,94 @@
+"""The flash backward in deterministic mode, whose blocks take turns at every accumulator."""
+
+import pytest
+import torch
+
+from cases import Case, Mask, grid
+from checking import check, noise_like, run, seed_dropout
+from comparison import assert_accurate, assert_identical, results_of
+from families import FLASH, assert_launches, deterministic_algorithms, limited_hardware, on
+
+# With a few multiprocessors, these have too many keys and queries for dQ to get its own pass.
+LONG = Case(heads=3, queries=1100, keys=1700)
+ORDERED = [
+    LONG,
+    LONG.but(causal=True, queries=1700),
+    LONG.but(causal=True, lower_right=True, kv_heads=1),
+    LONG.but(window=(700, 500), key_lengths=(1700, 900), alibi=True),
+    LONG.but(softcap=5.0, window=(100, 0)),
+    LONG.but(dropout=0.1),
+    LONG.but(mask=Mask("bool", "blocks")),
+    LONG.but(mask=Mask("inf", "documents", "11LS")),
+    *(LONG.but(mask=Mask(shape=shape, gradient=True)) for shape in ("BHLS", "1HLS", "111S")),
+    LONG.but(mask=Mask("bias", "blocks", "B1LS", float32=True, gradient=True)),
+    LONG.but(batch=1, heads=6, kv_heads=1, keys=100),  # Blocks share a tile of keys.
+    LONG.but(batch=1, heads=7, kv_heads=1, keys=300, softcap=5.0),
+]
+
+
+def assert_repeats(kernel, arguments, repeats=5):
+    with deterministic_algorithms():
+        first = check(kernel, arguments)
+        for _ in range(repeats):
+            seed_dropout(kernel.device)
+            assert_identical(run(kernel, arguments), first)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 7, 0], ids="sm{}".format)
+@grid(([FLASH], [case.but(head_dim=dim) for dim in (64, 128, 256) for case in ORDERED]))
+def test_sums_have_one_order(kernel, case, multiprocessors):
+    with limited_hardware(multiprocessors=multiprocessors):
+        assert_repeats(kernel, case.arguments("cuda"))
+
+
+@on(FLASH)
+@pytest.mark.parametrize("head_dim", [40, 128, 192])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_ragged_batch(kernel, head_dim, causal):
+    lengths = [2500, 0, 130, 1, 900]
+    arguments = Case(head_dim=head_dim, causal=causal).ragged_arguments("cuda", lengths, lengths)
+    with limited_hardware(multiprocessors=7):
+        assert_repeats(kernel, arguments)
+
+
+FULL_CHIP = LONG.but(batch=4, heads=32, kv_heads=8, queries=1700, causal=True, head_dim=128)
+
+
+@grid(([FLASH], [FULL_CHIP, LONG.but(mask=Mask("bias", "blocks", "1HLS", gradient=True))]))
+def test_a_thousand_steps_beside_a_busy_stream(kernel, case):
+    arguments = case.arguments("cuda")
+    matrix = torch.ones(2048, 2048, dtype=torch.bfloat16, device="cuda")
+    product, busy = torch.empty_like(matrix), torch.cuda.Stream()
+    busy.wait_stream(torch.cuda.current_stream())
+    differs = torch.zeros((), dtype=torch.bool, device="cuda")
+    with deterministic_algorithms(), assert_launches("forward", "backward", among=("flash",)):
+        first = run(kernel, arguments)
+        grad_out = noise_like(first["out"])
+        for _ in range(1000):
+            with torch.cuda.stream(busy):
+                torch.mm(matrix, matrix, out=product)
+            for name, result in results_of(*kernel.attend(arguments), arguments, grad_out).items():
+                differs |= (result != first[name]).any()
+    torch.cuda.synchronize()
+    assert not differs
+
+
+@on(FLASH)
+def test_the_backward_repeats_after_the_mode_has_ended(kernel):
+    arguments = FULL_CHIP.arguments("cuda")
+    with deterministic_algorithms():
+        expected = run(kernel, arguments)
+        out, lse = kernel.attend(arguments)
+    with assert_launches("backward", among=("flash",)):
+        assert_identical(results_of(out, lse, arguments, noise_like(out)), expected)
+
+
+@on(FLASH)
+def test_no_block_waits_for_one_that_is_not_resident(kernel, narrow_stream):
+    arguments = LONG.but(softcap=5.0, heads=8).arguments("cuda")
+    grad_out = noise_like(arguments["query"])
+    torch.cuda.synchronize()
+    with deterministic_algorithms(), torch.cuda.stream(narrow_stream):
+        results = results_of(*kernel.attend(arguments), arguments, grad_out)
+    narrow_stream.synchronize()
+    assert_accurate(results, arguments, grad_out)
