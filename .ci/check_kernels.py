@@ -17,6 +17,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 FLASH_KERNELS = ("flash_forward_kernel", "flash_backward_kernel", "flash_grad_query_kernel")
+# These are never precompiled.
+TANGENT_KERNELS = ("flash_jvp_kernel", "flash_hvp_query_kernel", "flash_hvp_key_kernel")
 PLAIN_VARIANT = "5Plain"  # As it stands in a mangled name.
 PTXAS_COMPLAINT = re.compile(r".*(?:\bC75(?:08|10|14)\b|wgmma\S* instructions are serialized).*")
 ILLEGAL_COPY = re.compile(r"LDGSTS.*desc\[UR\d*[13579]\]")  # A descriptor takes an even register.
@@ -27,7 +29,7 @@ PTXAS_SPILLS = re.compile(
 
 
 def is_flash(name: str) -> bool:
-    return any(kernel in name for kernel in FLASH_KERNELS)
+    return any(kernel in name for kernel in FLASH_KERNELS + TANGENT_KERNELS)
 
 
 def uses_wgmma(disassembly: Iterable[str]) -> dict[str, bool]:
@@ -44,10 +46,12 @@ def uses_wgmma(disassembly: Iterable[str]) -> dict[str, bool]:
     return found
 
 
-def find_faults(wgmma: dict[str, bool], report: str) -> list[str]:
+def find_faults(
+    wgmma: dict[str, bool], report: str, kernels: Iterable[str] = FLASH_KERNELS
+) -> list[str]:
     spills = {name: int(stores) for name, stores in PTXAS_SPILLS.findall(report)}
     faults = PTXAS_COMPLAINT.findall(report)
-    for kernel in FLASH_KERNELS:
+    for kernel in kernels:
         if not any(kernel in name and PLAIN_VARIANT in name for name in wgmma):
             faults.append(f"no plain {kernel} was built")
     for name, has_wgmma in wgmma.items():
@@ -67,15 +71,22 @@ def precompiled(build: Path) -> Iterator[tuple[Path, str]]:
 
 
 def compiled_at_run_time(folder: Path) -> Iterator[tuple[Path, str]]:
-    """Likewise for one plain kernel of each kind, which NVRTC compiles now."""
+    """Likewise for what NVRTC compiles now: one of each kernel, in each variant with tangents."""
     os.environ["SDPA_EXT_CACHE_DIR"] = str(folder / "cache")
     from sdpa_ext._C import _testing
 
-    for kernel in FLASH_KERNELS:
-        wanted = kernel, "variant::Plain", "kHeadDim = 128"
+    kinds = [
+        *((kernel, "variant::Plain", "kHeadDim = 128") for kernel in FLASH_KERNELS),
+        *(
+            (kernel, f"variant::{variant}", "TangentTuning<128")
+            for kernel in TANGENT_KERNELS
+            for variant in ("Plain", "Bias", "Additive")
+        ),
+    ]
+    for wanted in kinds:
         source = next(s for s in _testing.kernel_sources() if all(word in s[0] for word in wanted))
         cubin, report, _ = _testing.compile_kernel(*source)
-        path = folder / f"{kernel}.cubin"
+        path = folder / f"{wanted[0]}.cubin"
         path.write_bytes(cubin)
         yield path, report
 
@@ -96,7 +107,7 @@ def main() -> int:
             reports += report
             if copy := ILLEGAL_COPY.search(disassembly):
                 faults.append(f"{copy[0]} in {path.name}")
-    faults += find_faults(wgmma, reports)
+    faults += find_faults(wgmma, reports, FLASH_KERNELS + (() if build else TANGENT_KERNELS))
     print(*faults, f"{len(wgmma)} flash kernels checked, {len(faults)} faults", sep="\n")
     return 1 if faults else 0
 

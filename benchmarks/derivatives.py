@@ -79,7 +79,8 @@ def measure_derivative(case: DerivativeCase, settings: Settings) -> dict[str, Me
     """Errors are those of the first head, against MATH in float64."""
     torch.manual_seed(0)
     device = torch.device("cpu") if case.on_cpu else settings.device
-    tensors = torch.randn(7, *case.shape, dtype=case.dtype, device=device).unbind()
+    # PyTorch would copy a tangent that lay elsewhere in its storage than its primal.
+    tensors = [torch.randn(case.shape, dtype=case.dtype, device=device) for _ in range(7)]
     phase, higher, first = KINDS[case.kind]
     runs = {OURS: (OURS, higher), FIRST_ORDER: (OURS, first)}
     if case.has_peers and settings.contenders != [OURS]:

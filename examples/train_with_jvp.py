@@ -43,8 +43,10 @@ def main() -> None:
         data, noise = torch.randn_like(ones), torch.randn(BATCH, LENGTH, device=DEVICE)
         start, end = torch.rand(2, BATCH, 1, device=DEVICE).sort(0).values
         noisy, velocity = torch.lerp(data, noise, end), noise - data
-        average, change = torch.func.jvp(model, (noisy, start, end), (velocity, zeros, ones))[:2]
-        loss = F.mse_loss(average, (velocity - (end - start) * change).detach())
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            inputs, tangents = (noisy, start, end), (velocity, zeros, ones)
+            average, change = torch.func.jvp(model, inputs, tangents)[:2]
+        loss = F.mse_loss(average.float(), (velocity - (end - start) * change).detach())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

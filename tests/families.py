@@ -25,7 +25,7 @@ def launches():
 def assert_launches(*directions, among=("flash", "efficient", "decode", "portable")):
     """Asserts that the block runs the kernels named: "forward", "backward", "jvp" or "hvp".
 
-    The first two must be from `among`. Only the portable kernel has the others.
+    The first two must be from `among`. Only flash and portable have the others.
     """
     with launches() as launched:
         yield launched

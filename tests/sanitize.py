@@ -41,11 +41,12 @@ class Call:
     shared_memory: int = 0
     lengths: tuple[int, ...] | None = None  # Of a ragged batch.
     deterministic: bool = False
+    second: bool = False  # It differentiates the backward, which runs the kernels with tangents.
 
     def __str__(self):
         limits = f" sm{self.multiprocessors} smem{self.shared_memory}"
         kinds = " ragged" * bool(self.lengths) + " deterministic" * self.deterministic
-        return f"{self.backend} {self.case}{limits}{kinds}"
+        return f"{self.backend} {self.case}{limits}{kinds}{' second' * self.second}"
 
 
 def calls_for_flash_rows():
@@ -151,6 +152,23 @@ def calls_that_take_turns():
     )
 
 
+def calls_with_tangents():
+    """One for each row of plan/tangent_plan.h, and each way in which a gradient leaves."""
+    plain = Case(kv_heads=1, queries=150, keys=200, causal=True)
+    masks = Mask(gradient=True), Mask("bias", "random", "1HLS", float32=True, gradient=True)
+    cases = [
+        *(plain.but(head_dim=dim) for dim in (64, 72, 128)),
+        *(plain.but(head_dim=dim, mask=mask) for dim in (64, 128) for mask in masks),
+        plain.but(dtype=FP16, mask=Mask(shape="B11S", gradient=True), key_lengths=(130, 0)),
+        plain.but(dtype=FP16, mask=Mask("bool", "random"), keys=131, alibi=True),
+        plain.but(head_dim=128, mask=Mask("bool", "random", "11LS")),
+    ]
+    yield from (Call("flash", case, multiprocessors=2, second=True) for case in cases)
+    yield Call("flash", plain, multiprocessors=2, lengths=(130, 0, 19, 200), second=True)
+    for dtype in (BF16, FP16):  # Several blocks share each tile of keys.
+        yield Call("flash", Case(dtype, batch=1, kv_heads=1, queries=900, keys=77), second=True)
+
+
 def all_calls():
     groups = (
         calls_for_flash_rows(),
@@ -158,8 +176,13 @@ def all_calls():
         calls_for_decoding(),
         calls_for_passes_around_the_kernels(),
         calls_that_take_turns(),
+        calls_with_tangents(),
     )
     return list(dict.fromkeys(call for group in groups for call in group))
+
+
+def noise(like):
+    return torch.randn(like.shape, dtype=like.dtype).cuda()
 
 
 def run(call):
@@ -179,7 +202,9 @@ def run(call):
     torch.use_deterministic_algorithms(call.deterministic)
     attend = sdpa_ext.varlen_attention if call.lengths else sdpa_ext.attention
     out = attend(**arguments, backend=call.backend)
-    gradients = torch.autograd.grad(out, leaves, torch.randn(out.shape, dtype=out.dtype).cuda())
+    gradients = torch.autograd.grad(out, leaves, noise(out), create_graph=call.second)
+    if call.second:
+        gradients = torch.autograd.grad(gradients, leaves, [noise(x) for x in leaves])
     if not all(result.detach().cpu().isfinite().all() for result in (out, *gradients)):
         sys.exit(f"a result of {call} is not finite")
 

@@ -8,10 +8,20 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import reference
 import sdpa_ext
-from cases import BF16, FP16, FP32, FP64, Case, Mask, grid, normal, seeded, tensors
-from checking import drawn_mask, seed_dropout
+from cases import BF16, FP16, FP32, FP64, Case, Mask, grid, tensors
 from comparison import assert_derivatives_accurate
-from families import CPU, EFFICIENT, FLASH, assert_launches, on
+from differentiation import (
+    WAYS,
+    as_function,
+    check,
+    directions,
+    every_way,
+    grad_of_grad,
+    leaves_of,
+    noise,
+    project,
+)
+from families import CPU, FLASH, PORTABLE, assert_launches, on
 
 # On the CPU this is two tiles of keys, and three of queries.
 LONG = Case(FP64, head_dim=16, queries=300, keys=600, heads=4, kv_heads=2, value_dim=8)
@@ -29,81 +39,8 @@ CASES = [
 ]
 
 
-def leaves_of(arguments):
-    return {name: x for name, x in arguments.items() if getattr(x, "requires_grad", False)}
-
-
-def noise(tensor, seed):
-    """Exact in every dtype, so that the reference gets the same numbers."""
-    return normal(tensor.shape, BF16, seeded("cpu", seed)).mul(32).round().div(32).to(tensor)
-
-
-def directions(arguments):
-    leaves = leaves_of(arguments)
-    return {name: noise(x, seed) for seed, (name, x) in enumerate(leaves.items())}
-
-
-def project(out, lse):
-    return (out * noise(out, 10)).sum() + (lse.nan_to_num(neginf=0.0) * noise(lse, 11)).sum()
-
-
-def as_function(attend, arguments):
-    def function(leaves):
-        seed_dropout(arguments["query"].device.type)
-        return attend(**arguments | leaves)
-
-    return function
-
-
-def jvp(attend, arguments):
-    (out, lse), tangents = func.jvp(
-        as_function(attend, arguments), (leaves_of(arguments),), (directions(arguments),)
-    )
-    return {"out": out, "lse": lse, "tangent_out": tangents[0], "tangent_lse": tangents[1]}
-
-
-def grad_of_grad(attend, arguments):
-    leaves = leaves_of(arguments)
-    results = as_function(attend, arguments)(leaves)
-    seeds = [noise(x, seed).requires_grad_() for seed, x in enumerate(results, 10)]
-    gradients = torch.autograd.grad(results, [*leaves.values()], seeds, create_graph=True)
-    inputs = leaves | {"grad_out": seeds[0], "grad_lse": seeds[1]}
-    seconds = torch.autograd.grad(gradients, [*inputs.values()], [*directions(arguments).values()])
-    return dict(zip(inputs, seconds, strict=True))
-
-
-def jvp_of_grad(attend, arguments):
-    gradient = func.grad(lambda leaves: project(*as_function(attend, arguments)(leaves)))
-    return func.jvp(gradient, (leaves_of(arguments),), (directions(arguments),))[1]
-
-
-def grad_of_jvp(attend, arguments):
-    def loss(leaves, tangents):
-        return project(*func.jvp(as_function(attend, arguments), (leaves,), (tangents,))[1])
-
-    primals, tangents = func.grad(loss, (0, 1))(leaves_of(arguments), directions(arguments))
-    return primals | {f"tangent_{name}": x for name, x in tangents.items()}
-
-
-# Each way to differentiate, and the kernels that it runs.
-WAYS = {
-    jvp: ["jvp"],
-    grad_of_grad: ["forward", "backward", "hvp"],
-    jvp_of_grad: ["jvp", "backward", "hvp"],
-    grad_of_jvp: ["jvp", "backward", "hvp"],
-}
-every_way = pytest.mark.parametrize("way", WAYS, ids=lambda way: way.__name__)
-
-
-def check(kernel, way, arguments):
-    __tracebackhide__ = True
-    extra = {"keep": drawn_mask(kernel, arguments)} if arguments.get("dropout_p") else {}
-    with assert_launches(*WAYS[way]):
-        assert_derivatives_accurate(way, lambda **given: kernel.attend(given), arguments | extra)
-
-
 @every_way
-@grid(((CPU, FLASH, EFFICIENT), CASES))
+@grid(((CPU, PORTABLE), CASES), ((FLASH,), [case for case in CASES if case.dtype == FP32]))
 def test_dense(kernel, case, way):
     check(kernel, way, case.arguments(kernel.device))
 
@@ -221,6 +158,20 @@ def test_a_dual_output_may_be_changed_in_place_before_the_backward():
     torch.testing.assert_close(
         gradients(torch.ops.sdpa_ext.flash_attention), expected, rtol=1e-10, atol=1e-10
     )
+
+
+def test_a_jvp_under_grad_may_change_its_output_in_place():
+    query, key, value = (x.detach() for x in tensors("cpu", FP64, (2, 3, 4), (2, 5, 4)).values())
+
+    def gradient(attend):
+        def loss(query):
+            out, tangent = func.jvp(lambda x: attend(x, key, value)[0].add_(1), (query,), (query,))
+            return (out * tangent).sum()
+
+        return func.grad(loss)(query)
+
+    found, expected = map(gradient, (torch.ops.sdpa_ext.flash_attention, reference.attention))
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
 
 
 def test_a_third_derivative_under_hooks_on_saved_tensors():

@@ -76,7 +76,8 @@ jit::Source KernelHandle::source_for(int architecture, const UserMod* mod) const
 
 const LoadedKernel& KernelHandle::load(const Context& context) const {
   const UserMod* mod = context.mod;
-  if (mod == nullptr && !probes.compile_at_run_time) return precompiled_;
+  const bool is_built = precompiled_.image.function != nullptr;
+  if (mod == nullptr && is_built && !probes.compile_at_run_time) return precompiled_;
 
   struct Entry {
     std::mutex mutex;  // Held while it compiles, so that other kernels need not wait.

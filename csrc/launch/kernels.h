@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "device/mask/bits.h"
+#include "device/problem/dual.h"
 #include "device/problem/problem.h"
 #include "plan/hardware.h"
 
@@ -44,6 +45,14 @@ struct TensorMapRefused : std::runtime_error {
 // `ordered`.
 void flash_forward(const Problem&, const Outputs&, Context&);
 void flash_backward(const Problem&, const Outputs&, const Gradients&, bool ordered, Context&);
+
+// The same with tangents, for the problems that plan/tangent_plan.h admits. Compiled at run time.
+// The HVP reads the JVP's results, and writes the gradients' tangents in their place. The mask's
+// must start as zeros, and be float32 if it is broadcast; only `ordered` fixes the order of its
+// sum.
+void flash_jvp(const Dual<Problem>&, const Dual<Outputs>&, Context&);
+void flash_hvp(const Dual<Problem>&, const Dual<Outputs>&, const Gradients&, bool ordered,
+               Context&);
 
 // sm_80 and newer; float32 too; head dims up to 512. Repeats bit for bit.
 void efficient_forward(const Problem&, const Outputs&, Context&);

@@ -50,6 +50,9 @@ std::span<const FlashBackwardRow> flash_backward_rows();
 std::span<const Sm80Row> efficient_rows();
 std::span<const Sm80Row> decode_rows();
 
+// Those that carry tangents. Defined only in a build with sm_90a.
+std::span<const KernelHandle* const> tangent_kernels();
+
 // The precompiled ones.
 std::span<const KernelHandle* const> all_kernels();
 

@@ -57,6 +57,7 @@ struct GradientTensors {
 struct Tangents {
   at::Tensor query, key, value, mask, sinks;
   at::Tensor out, lse;
+  bool fused = false;  // The flash kernels carry them, and not the portable one.
 };
 
 namespace portable {

@@ -90,7 +90,7 @@ auto below_autograd(const Call& call, const auto&... inputs) {
 template <class Of>
 auto make_node_with_tangents(const Call& call, const JvpInputs& inputs, const Tensor& grad_out = {},
                              const Tensor& grad_lse = {}) {
-  const auto& [query, key, value, mask, sinks, out, lse] = inputs.tangents;
+  const auto& [query, key, value, mask, sinks, out, lse, fused] = inputs.tangents;
   const auto node = make_node<Of>(call, grad_out, grad_lse, query, key, value, mask, sinks);
   size_t slot = kRandomState;
   for (const Tensor* tensor :
@@ -114,12 +114,16 @@ void record_forward(const Call& call, const ForwardResults& results, auto finish
   if (call.sinks.defined()) node->save(kLse, results.lse);
 }
 
+// Counts the JVPs whose results a node has saved, at whichever level of torch.func.
+thread_local uint64_t saved_jvps = 0;
+
 // With `makes_duals`, the tangents are the call's own, and the results get theirs.
 JvpResults run_jvp(const Call& call, const JvpInputs& inputs, bool makes_duals) {
   const Call primal = primal_of(call);
   const JvpResults results = below_autograd<dispatch_jvp>(primal, inputs);
   record_forward(call, {results.out, results.lse, results.statistics, inputs.random_state}, [&] {
     if (any_needs_grad(call, inputs.tangents)) {
+      ++saved_jvps;
       const auto node = make_node_with_tangents<OfJvp>(primal, inputs);
       autograd::set_history(results.tangent_out, node);
       autograd::set_history(results.tangent_lse, node);
@@ -141,11 +145,11 @@ ForwardResults autograd_forward(const Call& call) {
     if (holds_for<is_legacy_batched>(inputs.tangents)) {
       return dense_forward(call, inputs.random_state);
     }
+    const uint64_t saved_before = saved_jvps;
     const JvpResults results = run_jvp(call, inputs, /*makes_duals=*/true);
     // As with MATH, the only stock backend with forward mode, the results may be changed in place.
-    const auto unsaved = [](const Tensor& result) {
-      return at::GradMode::is_enabled() ? result.clone() : result;
-    };
+    const bool saved = saved_jvps != saved_before;
+    const auto unsaved = [&](const Tensor& result) { return saved ? result.clone() : result; };
     return {unsaved(results.out), unsaved(results.lse), results.statistics, inputs.random_state};
   }
   ForwardResults results = below_autograd<dispatch_forward>(call);

@@ -168,7 +168,7 @@ void run_forward(const Call& call, const Shape& shape, const Problem& problem,
     const Destination tangent_out(tangents->out, shape, out.tensor().sizes());
     const Tangents all =
         with_results(normalize(*tangents, operands, shape), tangent_out.tensor(), tangents->lse);
-    portable::forward(operands, outputs, &all);
+    tangents->fused ? gpu::jvp(operands, outputs, all) : portable::forward(operands, outputs, &all);
     tangent_out.finish();
   } else {
     launch_forward(operands, call.family, outputs);
@@ -211,7 +211,8 @@ BackwardResults run_backward(const Call& call, const Shape& shape, const Problem
   if (tangents != nullptr) {
     const Tangents all = with_results(normalize(*tangents, operands, shape),
                                       flatten_rows(tangents->out, shape), tangents->lse);
-    portable::backward(operands, outputs, gradients, &all);
+    tangents->fused ? gpu::hvp(operands, call.family, outputs, gradients, all)
+                    : portable::backward(operands, outputs, gradients, &all);
   } else {
     launch_backward(operands, call.family, outputs, gradients);
   }

@@ -8,8 +8,8 @@ namespace sdpa_ext {
 ForwardResults execute_forward(const Call&);
 BackwardResults execute_backward(const Call&, const BackwardInputs&);
 
-// The same on checked arguments, into allocated results. Only the portable kernel takes tangents,
-// and portable/attention.h says what it does with them.
+// The same on checked arguments, into allocated results. portable/attention.h says what a kernel
+// does with tangents.
 void run_forward(const Call&, const Shape&, const Problem&, const ForwardResults&,
                  const Tangents* = nullptr);
 BackwardResults run_backward(const Call&, const Shape&, const Problem&, const BackwardInputs&,

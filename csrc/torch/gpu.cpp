@@ -1,6 +1,8 @@
 #include "torch/gpu.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include "launch/kernels.h"
 #include "torch/probes.h"
@@ -96,6 +98,25 @@ class Launch final : public cuda::Context {
     const Tensor copy = poisoned(at::empty(scores.sizes(), scores.options()));
     deferred_.emplace_back(scores, copy);
     return describe_scores(copy);
+  }
+
+  // Zeros, which are float32 if the kernel is to sum into them.
+  ScoreTensor add_to_scores(const Tensor& scores, bool sums) {
+    if (!scores.defined()) return {};
+    if (!sums) return describe_scores(scores.zero_());
+    const Tensor total = at::zeros(scores.sizes(), scores.options().dtype(at::kFloat));
+    deferred_.emplace_back(scores, total);
+    return describe_scores(total);
+  }
+
+  Dual<Problem> read_tangents(const Problem& problem, const Tangents& tangents) {
+    Problem moving = problem;
+    moving.query = read(tangents.query, problem.head_dim);
+    moving.key = read(tangents.key, problem.head_dim);
+    moving.value = read(tangents.value, problem.value_dim);
+    moving.mask = describe_scores(tangents.mask);
+    moving.sinks = static_cast<const float*>(address_of(tangents.sinks));
+    return {problem, moving};
   }
 
   void finish() const {
@@ -204,6 +225,10 @@ std::vector<jit::Source> kernel_sources() {
   std::vector<jit::Source> sources;
   for (const cuda::KernelHandle* kernel : cuda::all_kernels())
     sources.push_back(kernel->source_for(90));
+#ifdef SDPA_EXT_WITH_FLASH
+  for (const cuda::KernelHandle* kernel : cuda::tangent_kernels())
+    sources.push_back(kernel->source_for(90));
+#endif
   return sources;
 }
 
@@ -292,6 +317,56 @@ Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTe
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
                 const GradientTensors&, bool) {
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
+}
+
+#endif
+
+#ifdef SDPA_EXT_WITH_FLASH
+
+void jvp(const Operands& operands, const OutputTensors& tensors, const Tangents& tangents) {
+  Problem problem = describe(operands);
+  Launch launch(operands, problem, hardware_of(operands.query.device()));
+  const Dual<Outputs> outputs{
+      {launch.write(tensors.out, problem.value_dim), static_cast<float*>(address_of(tensors.lse)),
+       static_cast<RowStatistics*>(address_of(tensors.statistics))},
+      {launch.write(tangents.out, problem.value_dim),
+       static_cast<float*>(address_of(tangents.lse))}};
+  cuda::clear_uncovered_rows(problem, outputs.primal, launch);
+  cuda::clear_uncovered_rows(problem, Outputs{outputs.tangent.out}, launch);
+  if (problem.is_ragged()) tangents.lse.zero_();
+  cuda::flash_jvp(launch.read_tangents(problem, tangents), outputs, launch);
+  launch.finish();
+}
+
+void hvp(const Operands& operands, Family family, const OutputTensors& output_tensors,
+         const GradientTensors& tensors, const Tangents& tangents) {
+  Problem problem = describe(operands);
+  Launch launch(operands, problem, hardware_of(operands.query.device()));
+  const Dual<Outputs> outputs{{launch.read(output_tensors.out, problem.value_dim), nullptr,
+                               static_cast<RowStatistics*>(address_of(output_tensors.statistics))},
+                              {launch.read(tangents.out, problem.value_dim),
+                               static_cast<float*>(address_of(tangents.lse))}};
+  const bool sums = tensors.mask.numel() < problem.row_count() * problem.key_length;
+  const Gradients gradients{launch.read(tensors.out, problem.value_dim),
+                            static_cast<const float*>(address_of(tensors.lse)),
+                            launch.write(tensors.query, problem.head_dim),
+                            launch.write(tensors.key, problem.head_dim),
+                            launch.write(tensors.value, problem.value_dim),
+                            launch.add_to_scores(tensors.mask, sums)};
+  const bool ordered = family != Family::Flash || at::globalContext().deterministicAlgorithms();
+  cuda::clear_uncovered_rows(problem, gradients, launch);
+  cuda::flash_hvp(launch.read_tangents(problem, tangents), outputs, gradients, ordered, launch);
+  launch.finish();
+}
+
+#else
+
+void jvp(const Operands&, const OutputTensors&, const Tangents&) {
+  TORCH_INTERNAL_ASSERT(false, "a flash kernel was selected in a build that has none");
+}
+
+void hvp(const Operands&, Family, const OutputTensors&, const GradientTensors&, const Tangents&) {
+  TORCH_INTERNAL_ASSERT(false, "a flash kernel was selected in a build that has none");
 }
 
 #endif

@@ -39,4 +39,9 @@ Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTe
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
                 const GradientTensors&, bool ordered);
 
+// The flash kernels with tangents, which they treat as the portable kernel does. Both throw
+// cuda::TensorMapRefused if the driver refuses.
+void jvp(const Operands&, const OutputTensors&, const Tangents&);
+void hvp(const Operands&, Family, const OutputTensors&, const GradientTensors&, const Tangents&);
+
 }  // namespace sdpa_ext::gpu

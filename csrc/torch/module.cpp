@@ -26,8 +26,11 @@ py::dict launch_counts() {
     if (kernel == Kernel::Decode) continue;
     counts[py::str(name + "_backward")] = probes.launches(kernel, Direction::Backward).load();
   }
-  counts["portable_jvp"] = probes.jvp_launches.load();
-  counts["portable_hvp"] = probes.hvp_launches.load();
+  for (const Kernel kernel : {Kernel::Flash, Kernel::Portable}) {
+    const std::string name = name_of(kernel);
+    counts[py::str(name + "_jvp")] = probes.jvp_launches[static_cast<int>(kernel)].load();
+    counts[py::str(name + "_hvp")] = probes.hvp_launches[static_cast<int>(kernel)].load();
+  }
   return counts;
 }
 

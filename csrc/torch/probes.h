@@ -18,8 +18,8 @@ struct Probes {
   std::atomic<int> multiprocessor_limit{0};  // 0 is none.
   std::atomic<int> shared_memory_limit{0};
   std::atomic<int64_t> launch_counts[kKernelCount][2]{};
-  std::atomic<int64_t> jvp_launches{0};  // Only the portable kernel has these two.
-  std::atomic<int64_t> hvp_launches{0};
+  std::atomic<int64_t> jvp_launches[kKernelCount]{};
+  std::atomic<int64_t> hvp_launches[kKernelCount]{};
 
   std::atomic<int64_t>& launches(Kernel kernel, Direction direction) {
     return launch_counts[static_cast<int>(kernel)][static_cast<int>(direction)];

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "check.h"
+#include "plan/tangent_plan.h"
 
 using namespace sdpa_ext;
 
@@ -125,4 +126,29 @@ TEST(pytorch_keeps_only_what_it_does_as_well) {
   CHECK(beaten(Kernel::Efficient, DType::Float32, false, kAda) == StockKernel::Flash);
   CHECK(beaten(Kernel::Efficient, DType::BFloat16, true, kBlackwell) == StockKernel::Efficient);
   CHECK(beaten(Kernel::Efficient, DType::Float32, true, kBlackwell) == StockKernel::Flash);
+}
+
+TEST(hopper_carries_tangents_in_16_bits_up_to_head_dim_128) {
+  const auto fuses = [](const Problem& problem, const Hardware& hardware = kHopper) {
+    return select_tangent_kernel(problem, hardware, kFull).kernel == Kernel::Flash;
+  };
+  Problem capped = kPlain, dropped = kPlain, wide_value = kPlain;
+  capped.softcap = 30.f;
+  dropped.dropout.probability = 0.1f;
+  wide_value.value_dim = 136;
+  CHECK(fuses(kPlain) && fuses(problem_of(DType::Float16, 3, 1)));
+  CHECK(!fuses(capped) && !fuses(dropped) && !fuses(wide_value));
+  CHECK(!fuses(problem_of(DType::Float32, 64)) && !fuses(kPlain, kAda) && !fuses(kPlain, kCpu));
+}
+
+TEST(every_variant_has_tiles_for_tangents) {
+  using enum VariantName;
+  for (const VariantName variant : {Plain, Alibi, Bits, Bias, General}) {
+    for (int head_dim = 8; head_dim <= 128; head_dim += 8) {
+      const TangentRow* row = find_tangent_row(problem_of(DType::Float16, head_dim), variant);
+      CHECK(row != nullptr && row->dim >= head_dim);
+      CHECK(row->variant == (variant == Bits ? Bias : variant == Alibi ? General : variant));
+      CHECK(row->hvp_query.queries % row->hvp_key.queries == 0);
+    }
+  }
 }

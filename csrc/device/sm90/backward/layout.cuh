@@ -56,6 +56,8 @@ struct BackwardConfig : Tuning {
   using GradOutTile = SharedTile<Element, Tuning::kQueries, Tuning::kValueDim>;
   using GradScoreTile = SharedTile<Element, Tuning::kQueries, Tuning::kKeys>;
   using MaskTile = MaskTileOf<Element, Variant, Tuning::kQueries, Tuning::kKeys>;
+  using LoadedTerms = TileLseAndDelta<Tuning::kQueries>;
+  using StoredTerms = StoredLseAndDelta<Tuning::kQueries>;
 
   // dQ is computed transposed, a swizzle atom of the head dim at a time. Warpgroups share out the
   // swizzle atoms where that is even, and the queries otherwise.
@@ -124,7 +126,7 @@ struct BackwardShared {
   // allow.
   Stages<BackwardWork, 8> work;
   // These are published and released with their query tile.
-  Stages<TileLseAndDelta<Config::kQueries>, Config::kStages> lse_delta;
+  Stages<typename Config::LoadedTerms, Config::kStages> lse_delta;
   [[no_unique_address]] Stages<DropoutStream, Config::Variant::kDropout ? Config::kStages : 0>
       dropout;
   // Likewise, but read for two steps longer, which the spare slots allow.

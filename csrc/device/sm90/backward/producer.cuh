@@ -9,6 +9,7 @@ namespace sdpa_ext::flash {
 
 template <class Config>
 class BackwardProducer {
+  using Arguments = typename Config::Arguments;
   using Variant = typename Config::Variant;
   static constexpr int kQueries = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
@@ -16,7 +17,7 @@ class BackwardProducer {
   static constexpr bool kKeyIsFreeEarly = Config::kKeyStages > 1;
 
  public:
-  SDPA_DEVICE BackwardProducer(const BackwardArguments& arguments, BackwardShared<Config>& shared)
+  SDPA_DEVICE BackwardProducer(const Arguments& arguments, BackwardShared<Config>& shared)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   SDPA_DEVICE void run() {
@@ -170,7 +171,7 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void load_step(const BackwardWork& work, int head, int tile, Visit visit, bool last) {
-    using Loaded = TileLseAndDelta<kQueries>;
+    using Loaded = typename Config::LoadedTerms;
     const Interval queries{tile * kQueries, (tile + 1) * kQueries};
     const auto flags =
         StepFlags::of<Config::kWarpgroups>(visit, last, arguments_.mask, [&](int warpgroup) {
@@ -187,7 +188,8 @@ class BackwardProducer {
     shared_.query_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
       shared_.query[stage].load(arguments_.query, rows, full);
       const auto* lse_delta =
-          reinterpret_cast<const StoredLseAndDelta<kQueries>*>(arguments_.blocks.lse_delta) + block;
+          reinterpret_cast<const typename Config::StoredTerms*>(arguments_.blocks.lse_delta) +
+          block;
       ptx::load_bytes(&shared_.lse_delta[stage], lse_delta, sizeof(Loaded), full);
       shared_.step[steps_] = {flags, block, head, queries.begin};
       if constexpr (Config::kGradQuery) {
@@ -213,7 +215,7 @@ class BackwardProducer {
                                });
   }
 
-  const BackwardArguments& arguments_;
+  const Arguments& arguments_;
   const Problem& problem_;
   BackwardShared<Config>& shared_;
   uint32_t works_ = 0;
