@@ -53,6 +53,7 @@ if(builds_flash)
     SOURCES ${generated_flash_sources} ${launch_sources} ARCHITECTURES 90a)
   if(DEFINED ENV{SDPA_EXT_TUNING_TABLE})
     set_source_files_properties(csrc/launch/flash/forward.cpp csrc/launch/flash/backward.cpp
+      csrc/launch/flash/packed_forward.cu
       PROPERTIES COMPILE_DEFINITIONS SDPA_EXT_TUNING)
   endif()
   if(SDPA_EXT_SANITIZE)

@@ -23,6 +23,7 @@ EFFICIENT_PASSES = {
     "efficient_dkv": ("KeyValueGradient", "backward", "key_value"),
     "efficient_dmask": ("MaskGradient", "mask_gradient", "mask"),
 }
+SM80_FORWARDS = ("efficient_forward", "decode")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ def flash_kernels(row: Row, dtype: str) -> dict[str, Kernel]:
             declarations=f"struct {tuning} {{ {members} }};",
         )
 
+    if key.variant.startswith("latent"):
+        return {"kernel": kernel("latent", "forward/latent_kernel")}
     if key.direction == "forward":
         return {"kernel": kernel("forward", "forward/kernel")}
     found, from_scores = {}, ["Key", "Query"]
@@ -139,19 +142,24 @@ def flash_row(row: Row, dtype: str) -> str:
 def sm80_tile(row: Row) -> str:
     """An efficient::Config or a DecodeTiling."""
     key, settings = row.key, row.all_settings
+    size = 4 if key.dtype == "fp32" else 2
     if key.kernel == "decode":
-        return "DecodeTiling" + braced(key.head_dim, settings["keys"], settings["stages"])
+        return "DecodeTiling" + braced(size, key.head_dim, settings["keys"], settings["stages"])
     *numbers, in_registers = settings.values()
     return "efficient::Config" + braced(
         f"efficient::Pass::{EFFICIENT_PASSES[key.kernel][0]}",
-        4 if key.dtype == "fp32" else 2,
+        size,
         key.head_dim,
         *numbers,
         f"efficient::Home::{'Registers' if in_registers else 'Shared'}",
     )
 
 
-def sm80_kernel(row: Row, dtype: str) -> Kernel:
+def sm80_variants(row: Row) -> tuple[str, ...]:
+    return ("general", "paged") if row.key.kernel in SM80_FORWARDS else ("general",)
+
+
+def sm80_kernel(row: Row, dtype: str, variant: str) -> Kernel:
     key = row.key
     if key.kernel == "decode":
         header, function, template = "decode/kernel", "decode::decode_kernel", "decode::Config"
@@ -160,12 +168,23 @@ def sm80_kernel(row: Row, dtype: str) -> Kernel:
         header, function = f"efficient/{file}", f"efficient::efficient_{name}_kernel"
         template = "efficient::Shape"
     return Kernel(
-        name=f"{key.kernel}_{key.head_dim}_{key.kind}_{dtype}",
-        file=f"{key.kernel}_{dtype}.cu",
+        name=f"{key.kernel}_{key.head_dim}_{key.kind}_{variant}_{dtype}",
+        file=f"{key.kernel}_{variant}_{dtype}.cu",
         header=f"device/sm80/{header}.cuh",
         function=function,
         config=f"{template}<{ELEMENTS[dtype][0]}, Variant, {sm80_tile(row)}>",
-        variant="variant::General",
+        variant=f"variant::{camel(variant)}",
+    )
+
+
+def sm80_row(row: Row) -> str:
+    """Initialises an Sm80Row of launch/rows.h."""
+    dtypes = DTYPES[row.key.dtype]
+    return braced(
+        *(
+            braced(*(f"&{sm80_kernel(row, dtype, variant).name}" for dtype in dtypes))
+            for variant in sm80_variants(row)
+        )
     )
 
 
@@ -203,11 +222,7 @@ def rows_file(flash: list[Row], sm80: dict[str, list[Row]], kernels: list[Kernel
         entries = [flash_row(row, dtype) for row in rows for dtype in DTYPES[row.key.dtype]]
         lines += listing(f"flash_{direction}_rows", row_type, entries)
     for family, rows in sm80.items():
-        handles = [
-            braced(*(f"&{sm80_kernel(row, dtype).name}" for dtype in DTYPES[row.key.dtype]))
-            for row in rows
-        ]
-        lines += listing(f"{family}_rows", "Sm80Row", handles)
+        lines += listing(f"{family}_rows", "Sm80Row", [sm80_row(row) for row in rows])
     lines += listing(
         "all_kernels", "const KernelHandle*", [f"&{k.name}" for k in kernels if k.is_precompiled]
     )
@@ -240,7 +255,12 @@ def generate(flash: list[Row], others: list[Row], folder: Path) -> dict[str, str
         "decode": [row for row in others if row.key.kernel == "decode"],
     }
     found = [k for r in flash for t in DTYPES[r.key.dtype] for k in flash_kernels(r, t).values()]
-    found += [sm80_kernel(row, dtype) for row in others for dtype in DTYPES[row.key.dtype]]
+    found += [
+        sm80_kernel(row, dtype, variant)
+        for row in others
+        for dtype in DTYPES[row.key.dtype]
+        for variant in sm80_variants(row)
+    ]
     kernels = list(dict.fromkeys(found))
 
     files = {

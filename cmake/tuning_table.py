@@ -8,6 +8,8 @@ from pathlib import Path
 
 DTYPES = {"fp16": ("fp16",), "bf16": ("bf16",), "half": ("fp16", "bf16"), "fp32": ("fp32",)}
 VARIANTS = ("plain", "alibi", "softcap", "bits", "bias", "dropout", "general", "mod")
+# Of a forward alone.
+PACKED_VARIANTS = ("packed", "invariant", "packed_general", "latent", "latent_general")
 # In rising weight, as in plan/tuning.h.
 TRAITS = ("short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
 # The kind of an sm80 row that serves where the usual one does not fit shared memory.
@@ -119,11 +121,12 @@ def parse_row(line: str) -> Row | None:
     pairs = (word.split("=") for word in settings)
     row = _migrated(Row(key, {_FORMER_SETTINGS.get(name, name): int(n) for name, n in pairs}))
     is_flash = kernel in FLASH_KERNELS
-    dtypes = ["fp16", "bf16", "half"] if is_flash else ["half", *["fp32"] * (kernel != "decode")]
+    dtypes = ["fp16", "bf16", "half"] if is_flash else ["half", "fp32"]
+    flash_variants = VARIANTS + PACKED_VARIANTS if kernel == "forward" else VARIANTS
     for given, known in (
         ([kernel], DEFAULT_SETTINGS),
         ([dtype], dtypes),
-        ([variant], VARIANTS if is_flash else ["general"]),
+        ([variant], flash_variants if is_flash else ["general"]),
         (row.key.traits, TRAITS if is_flash else [COMPACT]),
         (list(row.settings), DEFAULT_SETTINGS.get(kernel, {})),
     ):

@@ -101,12 +101,13 @@ class Kernel:
         widest = max(query.size(-1), arguments["value"].size(-1))
         if self.family == "portable" or query.dtype == torch.float64 or widest > 512:
             return {"portable"}
-        if query.dtype == torch.float32 or widest > 256:
+        if widest > 256:
             return {"efficient"}
+        family = "efficient" if query.dtype == torch.float32 else self.family
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
         keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
         few_queries = queries <= (64 if keys >= 1024 else 16)
-        return {self.family, "decode"} if few_queries else {self.family}
+        return {family, "decode"} if few_queries else {family}
 
 
 FLASH = Kernel("flash", "flash", "cuda")

@@ -19,6 +19,7 @@ import torch
 
 import sdpa_ext
 from cases import BF16, FP16, FP32, Case, Mask
+from pages import paginate
 from sdpa_ext import _C
 from sdpa_ext._C import _testing
 
@@ -31,6 +32,7 @@ TOOLS = {"memcheck": 1, "racecheck": 5, "synccheck": 1, "initcheck": 1}
 TUNING_TABLE = Path(__file__).parents[1] / "csrc/plan/tuning.txt"
 EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
+PAGED_KEYS = 700
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +44,15 @@ class Call:
     lengths: tuple[int, ...] | None = None  # Of a ragged batch.
     deterministic: bool = False
     second: bool = False  # It differentiates the backward, which runs the kernels with tangents.
+    page_size: int = 0  # Its keys are then paged, and PAGED_KEYS more than its queries.
+    batch_invariant: bool = False
 
     def __str__(self):
         limits = f" sm{self.multiprocessors} smem{self.shared_memory}"
-        kinds = " ragged" * bool(self.lengths) + " deterministic" * self.deterministic
-        return f"{self.backend} {self.case}{limits}{kinds}{' second' * self.second}"
+        kinds = {"ragged": self.lengths, "paged": self.page_size, "invariant": self.batch_invariant}
+        kinds |= {"deterministic": self.deterministic, "second": self.second}
+        named = "".join(f" {kind}" for kind, is_so in kinds.items() if is_so)
+        return f"{self.backend} {self.case}{limits}{named}"
 
 
 def calls_for_flash_rows():
@@ -59,7 +65,7 @@ def calls_for_flash_rows():
         "dropout": {"mask": Mask("bias", "random", "1HLS", gradient=True), "dropout": 0.1},
         "general": {"mask": Mask(float32=True, gradient=True), "softcap": 5.0, "dropout": 0.1},
     }
-    keys = [row.key for row in tuning_table.read_rows(TUNING_TABLE) if row.key.variant != "mod"]
+    keys = [row.key for row in tuning_table.read_rows(TUNING_TABLE) if row.key.variant in variants]
     for key in keys:
         case = Case(head_dim=key.head_dim, value_dim=key.value_dim, **variants[key.variant])
         case = case.but(causal="causal" in key.traits)
@@ -82,6 +88,24 @@ def calls_for_flash_rows():
             )
 
 
+def calls_for_packed_rows():
+    """Prefill beside decoding, with split keys; and a mask whose padding moves the tiles."""
+    for row in tuning_table.read_rows(TUNING_TABLE):
+        key = row.key
+        if key.variant not in tuning_table.PACKED_VARIANTS:
+            continue
+        general = key.variant.endswith("general")
+        lengths = (3, 0, 1) if key.traits else (70, 0, 1)
+        for dtype in (BF16, FP16):
+            case = Case(dtype, key.head_dim, heads=3, kv_heads=1, value_dim=key.value_dim)
+            case = case.but(causal=True, lower_right=True, sinks=True, alibi=general)
+            invariant = key.variant == "invariant"
+            yield Call("flash", case, 4, lengths=lengths, page_size=16, batch_invariant=invariant)
+            if general:
+                masked = case.but(queries=30, mask=Mask("bool", "left_padded", "B1LS"))
+                yield Call("flash", masked, 2, batch_invariant=True)
+
+
 def calls_for_efficient_shapes():
     plain = Case(batch=1, queries=150, keys=200, causal=True)
     biased = plain.but(mask=Mask("bias", "random", "11LS", gradient=True))
@@ -92,15 +116,20 @@ def calls_for_efficient_shapes():
                 yield Call("efficient", case)
                 if head_dim >= 128 or (dtype, head_dim) == (FP32, 64):
                     yield Call("efficient", case, shared_memory=SMALL_SHARED_MEMORY)
+            case = plain.but(dtype=dtype, head_dim=head_dim, lower_right=True)
+            for limit in (0, SMALL_SHARED_MEMORY) if head_dim >= 128 else (0,):
+                yield Call("efficient", case, shared_memory=limit, lengths=(70, 1), page_size=5)
 
 
 def calls_for_decoding():
     step = Case(queries=1, keys=2100, heads=4, kv_heads=1)
     padded = step.but(mask=Mask("bool", "padding", "B11S"), queries=5, softcap=5.0, sinks=True)
-    for dtype in (BF16, FP16):
+    for dtype in (BF16, FP16, FP32):
         for head_dim in (64, 128, 256):
             for case in (step, step.but(keys=70, queries=16), padded):
-                yield Call("flash", case.but(dtype=dtype, head_dim=head_dim))
+                yield Call("efficient", case.but(dtype=dtype, head_dim=head_dim))
+            case = step.but(dtype=dtype, head_dim=head_dim)
+            yield Call("efficient", case, lengths=(2, 0, 1), page_size=5)
 
 
 def calls_for_passes_around_the_kernels():
@@ -172,6 +201,7 @@ def calls_with_tangents():
 def all_calls():
     groups = (
         calls_for_flash_rows(),
+        calls_for_packed_rows(),
         calls_for_efficient_shapes(),
         calls_for_decoding(),
         calls_for_passes_around_the_kernels(),
@@ -185,24 +215,35 @@ def noise(like):
     return torch.randn(like.shape, dtype=like.dtype).cuda()
 
 
+def arguments_on_the_cpu(call):
+    if call.page_size:
+        keys = [length + PAGED_KEYS for length in call.lengths]
+        return paginate(call.case.ragged_arguments("cpu", call.lengths, keys), call.page_size)
+    if call.lengths:
+        return call.case.ragged_arguments("cpu", call.lengths, call.lengths)
+    return call.case.arguments("cpu")
+
+
 def run(call):
     """Inputs are made, and results read, on the CPU, which leaves the tools only our kernels."""
-    if call.lengths:
-        arguments = call.case.ragged_arguments("cpu", call.lengths, call.lengths)
-    else:
-        arguments = call.case.arguments("cpu")
+    learns = not (call.page_size or call.batch_invariant)
     arguments = {
-        name: x.detach().cuda().requires_grad_(x.requires_grad and name != "sinks")
+        name: x.detach().cuda().requires_grad_(learns and x.requires_grad and name != "sinks")
         if torch.is_tensor(x)
         else x
-        for name, x in arguments.items()
+        for name, x in arguments_on_the_cpu(call).items()
     }
+    if call.case.head_dim > 512:
+        arguments["value"] = arguments["key"][..., : call.case.value_dim]
     leaves = [x for x in arguments.values() if torch.is_tensor(x) and x.requires_grad]
     _testing.limit_hardware(call.multiprocessors, call.shared_memory)
     torch.use_deterministic_algorithms(call.deterministic)
     attend = sdpa_ext.varlen_attention if call.lengths else sdpa_ext.attention
-    out = attend(**arguments, backend=call.backend)
-    gradients = torch.autograd.grad(out, leaves, noise(out), create_graph=call.second)
+    with sdpa_ext.sdpa_kernel(batch_invariant=call.batch_invariant):
+        out = attend(**arguments, backend=call.backend)
+    gradients = ()
+    if learns:
+        gradients = torch.autograd.grad(out, leaves, noise(out), create_graph=call.second)
     if call.second:
         gradients = torch.autograd.grad(gradients, leaves, [noise(x) for x in leaves])
     if not all(result.detach().cpu().isfinite().all() for result in (out, *gradients)):

@@ -13,8 +13,9 @@ import sdpa_ext
 from cases import BF16, FP16, FP32, FP64, Case, Mask, normal, seeded, without_gradients
 from checking import check
 from comparison import assert_accurate, assert_identical, results_of
-from families import CPU, PORTABLE, assert_launches, on
+from families import CPU, FLASH, PORTABLE, assert_launches, limited_hardware, on
 from pages import paginate
+from sdpa_ext import _C
 
 TENSORS = ("query", "key", "value")
 seeds = pytest.mark.parametrize("seed", range(12))
@@ -26,12 +27,14 @@ def invariant():
         yield
 
 
-def draw_case(draw):
+def draw_case(draw, device):
     """One sequence, whose last query stands at its last key."""
     kv_heads, keys = draw.randint(1, 3), draw.choice([draw.randint(1, 90), draw.randint(500, 700)])
+    dtypes = [FP32, FP32, FP64, FP64, BF16, FP16] if device == "cpu" else [FP32, *[BF16, FP16] * 3]
+    wide = [] if device == "cpu" else [128, 256]
     return Case(
-        dtype=draw.choice([FP32, FP32, FP64, FP64, BF16, FP16]),
-        head_dim=draw.choice([16, 64, draw.randint(1, 80)]),
+        dtype=draw.choice(dtypes),
+        head_dim=draw.choice([16, 64, draw.randint(1, 80), *wide]),
         value_dim=draw.choice([None, draw.randint(1, 80)]),
         batch=1,
         heads=kv_heads * draw.randint(1, 3),
@@ -48,9 +51,18 @@ def draw_case(draw):
     )
 
 
+def serving(arguments):
+    """The flash kernel where it can be batch invariant, and otherwise the portable one."""
+    query = arguments["query"]
+    on_hopper = query.is_cuda and torch.cuda.get_device_capability() == (9, 0)
+    suits = query.itemsize == 2 and not arguments.get("dropout_p")
+    suits &= arguments.get("backend") != "efficient"
+    return {"flash" if on_hopper and _C.build_info()["flash"] and suits else "portable"}
+
+
 def attend(arguments, **changes):
     function = sdpa_ext.varlen_attention if "cu_seq_q" in arguments else sdpa_ext.attention
-    with assert_launches("forward", among={"portable"}):
+    with assert_launches("forward", among=serving(arguments)):
         out, lse = function(**arguments | changes, return_lse=True)
     return {"out": out, "lse": lse}
 
@@ -71,7 +83,7 @@ def among_others(tensor, batch, entry, before, after):
 @seeds
 def test_in_a_padded_batch(device, seed):
     draw = random.Random(seed)
-    case = draw_case(draw)
+    case = draw_case(draw, device)
     alone = without_gradients(case.arguments(device))
     batch = draw.randint(2, 4)
     entry, after = draw.randrange(batch), draw.randint(0, 40)
@@ -94,7 +106,7 @@ def test_in_a_padded_batch(device, seed):
 @seeds
 def test_in_a_ragged_batch_and_on_any_pages(device, seed):
     draw = random.Random(100 + seed)
-    case = draw_case(draw)
+    case = draw_case(draw, device)
     lengths = [(draw.randint(0, 40), draw.randint(0, 800)) for _ in range(draw.randint(1, 3))]
     entry = draw.randint(0, len(lengths))
     lengths.insert(entry, (case.queries, case.keys))
@@ -113,7 +125,7 @@ def test_in_a_ragged_batch_and_on_any_pages(device, seed):
 @seeds
 def test_decoding_repeats_the_prefill(device, seed):
     draw = random.Random(200 + seed)
-    case = draw_case(draw).but(causal=True)
+    case = draw_case(draw, device).but(causal=True)
     arguments = without_gradients(case.arguments(device))
     prefill = attend(arguments)
     cuts = {0, case.queries - 1, case.queries, *draw.choices(range(case.queries), k=4)}
@@ -124,6 +136,46 @@ def test_decoding_repeats_the_prefill(device, seed):
             key_lengths=torch.tensor([case.keys - case.queries + end], device=device),
         )
         assert_identical(chunk, rows_of(prefill, 0, slice(first, end)))
+
+
+@on(FLASH)
+@pytest.mark.parametrize("head_dim, value_dim", [(64, 64), (128, 128), (256, 256), (576, 512)])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_long_sequence_beside_huge_scores_on_any_number_of_sms(
+    kernel, dtype, head_dim, value_dim
+):
+    case = Case(dtype, head_dim, 150, 5000, 1, 6, 2, value_dim, causal=True, lower_right=True)
+    arguments = without_gradients(case.arguments(kernel.device))
+    arguments["value"] = arguments["key"][..., :value_dim]
+    prefill = attend(arguments)
+    assert_accurate(prefill, arguments)
+    last = slice(case.queries - 1, None)
+    arguments["query"][:, :, :-1] *= 2000
+    for multiprocessors in (0, 1):
+        with limited_hardware(multiprocessors=multiprocessors):
+            step = attend(arguments, query=arguments["query"][:, :, last])
+            assert_identical(step, rows_of(prefill, 0, last))
+            assert_identical(rows_of(attend(arguments), 0, last), step)
+
+
+@on(FLASH)
+@seeds
+def test_accuracy_of_the_flash_kernel_under_masks(kernel, seed):
+    draw = random.Random(400 + seed)
+    form = draw.choice(["bool", "inf", "min", "bias"])
+    pattern = draw.choice(["left_padded", "left_padded", "empty_rows", "band"])
+    case = draw_case(draw, kernel.device).but(
+        dtype=draw.choice([BF16, FP16]), batch=3, mask=Mask(form, pattern)
+    )
+    check(kernel, without_gradients(case.arguments(kernel.device)), among={"flash"})
+
+
+def test_the_efficient_backend_is_exact_wherever_a_mask_leaves_the_keys(device):
+    alone = without_gradients(Case(batch=1, queries=30, keys=200).arguments(device))
+    alone["backend"] = "efficient"
+    spread = {name: alone[name].repeat_interleave(2, dim=2) for name in ("key", "value")}
+    mask = torch.arange(400, device=device) % 2 == 1
+    assert_identical(attend(alone | spread, attn_mask=mask), attend(alone))
 
 
 @pytest.mark.parametrize("dtype", [FP32, FP64])
@@ -186,7 +238,7 @@ def test_flex_attention(device, mod, dtype):
 def test_accuracy_on_drawn_calls(kernel, seed):
     draw = random.Random(300 + seed)
     mask = draw.choice([None, Mask(gradient=True), Mask("min", "empty_rows"), Mask("bool", "band")])
-    case = draw_case(draw).but(batch=2, mask=mask, dropout=draw.choice([0, 0, 0.3]))
+    case = draw_case(draw, kernel.device).but(batch=2, mask=mask, dropout=draw.choice([0, 0, 0.3]))
     check(kernel, case.arguments(kernel.device), lse_gradient=True)
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import sdpa_ext
-from cases import BF16, FP32, Case, without_gradients
+from cases import BF16, FP32, FP64, Case, without_gradients
+from checking import drawn_mask, seed_dropout
 from comparison import assert_accurate
 from families import CPU, EFFICIENT, FLASH, assert_launches, on
 from pages import paginate
@@ -43,11 +44,42 @@ def test_any_page_size(kernel, batch, page_size):
     [
         CASE.but(window=(20, 0), softcap=3.0, alibi=True, sinks=True),
         CASE.but(dtype=FP32, causal=False, value_dim=24),
+        CASE.but(head_dim=20),
+        CASE.but(dtype=FP64),
     ],
     ids=str,
 )
-def test_options(kernel, case):
-    check(kernel, packed(kernel.device, case=case), 16)
+@pytest.mark.parametrize("batch", ["decode", "mixed"])
+def test_options(kernel, case, batch):
+    check(kernel, packed(kernel.device, batch, case), 16)
+
+
+@on(EFFICIENT)
+@pytest.mark.parametrize("head_dim", [32, 64, 96, 128, 192, 256, 512])
+@pytest.mark.parametrize("lengths", [((3, 1), (2500, 77)), ((150, 1), (333, 77))], ids=str)
+def test_every_tile_of_the_sm80_kernels(kernel, dtype, head_dim, lengths):
+    case = CASE.but(dtype=dtype, head_dim=head_dim, window=(2000, 0))
+    check(kernel, without_gradients(case.ragged_arguments(kernel.device, *lengths)), 12)
+
+
+def test_dropout_draws_the_mask_of_the_same_keys_packed(kernel):
+    arguments = packed(kernel.device, case=CASE.but(dropout=0.3))
+    keep = drawn_mask(kernel, arguments)
+    seed_dropout(kernel.device)
+    out, lse = kernel.attend(paginate(arguments, 16))
+    assert_accurate({"out": out, "lse": lse}, arguments | {"keep": keep})
+
+
+def test_the_op_that_reads_in_place_agrees_with_its_fake_and_with_gathering():
+    given = paginate(packed("cpu"), 16)
+    expected = sdpa_ext.varlen_attention(**given, return_lse=True)
+    del given["cu_seq_k"]
+    op = torch.ops.sdpa_ext._paged_attention.default
+    torch.testing.assert_close(op(**given), expected)
+    torch.library.opcheck(op, (), given, test_utils=("test_schema", "test_faketensor"))
+    for name, message in (("block_table", "most pages"), ("value", "page size"), ("key", "pages")):
+        with pytest.raises(RuntimeError, match=message):
+            op(**given | {name: given[name][0]})
 
 
 def test_sequences_share_pages_and_the_value_may_be_a_view_of_the_key(device):

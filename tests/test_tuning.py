@@ -67,7 +67,8 @@ def test_a_table_saved_by_a_windows_editor_reads_the_same(tmp_path):
         ("sm90 half forward plain 64 64 short+odd", "odd"),
         ("sm90 half forward plain 64 64 any passes=2", "passes"),
         ("sm90 half forward plain 64 64 any keys", "name=number"),
-        ("sm80 fp32 decode general 64 64 any", "fp32"),
+        ("sm80 bf16 decode general 64 64 any", "bf16"),
+        ("sm90 half backward packed 64 64 any", "packed"),
         ("sm80 half efficient_dq general 64 64 causal", "causal"),
         ("sm90 half forward plain 64", "seven"),
         *(

@@ -9,8 +9,8 @@ void decode_forward(const Problem& problem, const Outputs& outputs, Context& con
   const DecodePlan plan = plan_decode(problem, context.hardware);
   const DecodeArguments arguments{problem, outputs, plan,
                                   allocate_split_results(problem, plan.splits, context)};
-  decode_rows()[decode_row(problem)]
-      .kernel(problem.dtype)
+  decode_rows()[decode_row(problem, context.hardware)]
+      .kernel(problem.dtype, problem.is_paged())
       .launch(&arguments, {static_cast<unsigned>(plan.blocks())}, context);
   merge_splits(problem, outputs, arguments.splits, context);
 }

@@ -25,7 +25,7 @@ void run_pass(Pass pass, Arguments& arguments, const Context& context) {
   const int row = row_for(pass, problem, context.hardware);
   arguments.grid = plan_grid(problem, kTiles[row], context.hardware);
   efficient_rows()[row]
-      .kernel(problem.dtype)
+      .kernel(problem.dtype, problem.is_paged())
       .launch(&arguments, {arguments.grid.blocks()}, context);
 }
 

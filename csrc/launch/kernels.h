@@ -34,15 +34,19 @@ class Context {
   const Hardware hardware;
   const UserMod* mod = nullptr;            // With one, the kernels are compiled at run time.
   const UserMod* tabulated_mod = nullptr;  // Its mask reaches the flash kernels as bits.
+  bool batch_invariant = false;            // Only the flash forward honours it.
 };
 
 // Thrown by the flash entry points, which may have written part of their results by then.
-struct TensorMapRefused : std::runtime_error {
+struct FlashRefused : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+struct TensorMapRefused : FlashRefused {
+  using FlashRefused::FlashRefused;
+};
 
-// sm_90a; float16 and bfloat16; head dims up to 256. The backward repeats bit for bit only if
-// `ordered`.
+// sm_90a; float16 and bfloat16; head dims up to 256, and latent attention's forward. The backward
+// repeats bit for bit only if `ordered`.
 void flash_forward(const Problem&, const Outputs&, Context&);
 void flash_backward(const Problem&, const Outputs&, const Gradients&, bool ordered, Context&);
 
@@ -72,7 +76,7 @@ BlockMap map_bool_mask(const Problem&, bool transposed_too, MaskBits&, Context&)
 
 // The rows of a ragged batch that no sequence covers get the results of a query that sees nothing,
 // or gradients of zero. Call these before the attention kernel: where offsets decrease, they may
-// also clear rows that a sequence does cover.
+// also clear rows that a sequence does cover. The flash forward sees to that itself.
 void clear_uncovered_rows(const Problem&, const Outputs&, Context&);
 void clear_uncovered_rows(const Problem&, const Gradients&, Context&);
 

@@ -1,7 +1,5 @@
 #include "launch/merge.h"
 
-#include <bit>
-
 #include "device/splits/merge.cuh"
 #include "launch/element.cuh"
 #include "launch/runtime.h"
@@ -31,12 +29,11 @@ SplitResults allocate_split_results(const Problem& problem, int count, Context& 
 void merge_splits(const Problem& problem, const Outputs& outputs, const SplitResults& splits,
                   const Context& context) {
   if (splits.count == 1) return;
-  const int team_size =
-      lesser<int>(std::bit_ceil<unsigned>(ceil_div(splits.count, kSplitsInFlight)), 32);
+  const int team_size = merge_team_size(splits.count);
   const int64_t threads = rows_of(problem) * (problem.value_dim / Partial::kColumns) * team_size;
   const LaunchShape shape{dim3(ceil_div<int64_t>(threads, kMergeThreads)), kMergeThreads,
                           merge_order(context.hardware)};
-  with_element(problem.dtype, [&]<class Element>() {
+  with_any_element(problem.dtype, [&]<class Element>() {
     launch<merge_splits_kernel<Element>>(shape, context, problem, outputs, splits, team_size);
   });
 }

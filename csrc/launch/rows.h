@@ -34,11 +34,12 @@ struct FlashBackwardRow : FlashRow {
 };
 
 struct Sm80Row {
-  const KernelHandle* first;  // For float16 or float32.
-  const KernelHandle* bfloat16 = nullptr;
+  // Of each pair, the first is for float16 or float32 and the second for bfloat16.
+  const KernelHandle* contiguous[2];
+  const KernelHandle* paged[2];  // Of a forward.
 
-  const KernelHandle& kernel(DType dtype) const {
-    return dtype == DType::BFloat16 ? *bfloat16 : *first;
+  const KernelHandle& kernel(DType dtype, bool is_paged = false) const {
+    return *(is_paged ? paged : contiguous)[dtype == DType::BFloat16];
   }
 };
 

@@ -7,20 +7,27 @@ namespace {
 
 using namespace uncovered;
 
+struct Targets {
+  Target list[3];
+};
+
+__global__ void __launch_bounds__(kThreads)
+    clear_uncovered_rows_kernel(const __grid_constant__ Problem problem,
+                                const __grid_constant__ Targets targets) {
+  clear_gaps(problem, targets.list[blockIdx.z]);
+}
+
 void clear(const Problem& problem, const Targets& targets, int target_count, Context& context) {
   if (!problem.is_ragged()) return;
-  const int groups = problem.batch / kGapsPerBlock + 1;
-  const int sharers = ceil_div(context.hardware.multiprocessors, groups);
-  launch<clear_uncovered_rows_kernel>({dim3(groups, sharers, target_count), kThreads}, context,
-                                      problem, targets);
+  dim3 blocks = grid_for(problem, context.hardware.multiprocessors);
+  blocks.z = target_count;
+  launch<clear_uncovered_rows_kernel>({blocks, kThreads}, context, problem, targets);
 }
 
 }  // namespace
 
 void clear_uncovered_rows(const Problem& problem, const Outputs& outputs, Context& context) {
-  const int row_bytes = problem.value_dim * size_of(problem.dtype);
-  const Target out{outputs.out, problem.heads, row_bytes, false, outputs.lse, outputs.statistics};
-  clear(problem, {{out}}, 1, context);
+  clear(problem, {{target_of(problem, outputs)}}, 1, context);
 }
 
 void clear_uncovered_rows(const Problem& problem, const Gradients& gradients, Context& context) {

@@ -1,7 +1,8 @@
 // Which problems the decoding kernel serves, and how it divides one among blocks.
 //
-// A KV head's query heads times queries are its rows. A unit is up to 64 rows of one KV head of one
-// batch entry. The keys that a unit sees are cut into tiles, and dealt in turn to `splits` blocks.
+// A KV head's query heads times queries are its rows. A unit is as many of these rows as a block
+// takes, of one batch entry. The keys that a unit sees are cut into tiles, and dealt in turn to
+// `splits` blocks.
 #pragma once
 
 #include <iterator>
@@ -13,31 +14,34 @@
 
 namespace sdpa_ext {
 
-// The narrowest row of the table that covers the head dims, or else the widest.
-inline int decode_row(const Problem& problem) {
-  const int dim = greater(problem.head_dim, problem.value_dim);
-  int row = 0;
-  while (kDecodeTiles[row].dim < dim && row + 1 < std::ssize(kDecodeTiles)) ++row;
-  return row;
+// The narrowest row of the table that covers the head dims and fits the GPU, or -1.
+inline int decode_row(const Problem& problem, const Hardware& hardware) {
+  constexpr int kStaticSharedMemory = 1024;
+  for (int row = 0; row < std::ssize(kDecodeTiles); ++row) {
+    const DecodeTiling& tiling = kDecodeTiles[row];
+    if (tiling.element_bytes == size_of(problem.dtype) &&
+        tiling.dim >= greater(problem.head_dim, problem.value_dim) &&
+        tiling.shared_memory() + kStaticSharedMemory <= hardware.shared_memory) {
+      return row;
+    }
+  }
+  return -1;
 }
 
-inline DecodeTiling decode_tiling(const Problem& problem) {
-  return kDecodeTiles[decode_row(problem)];
+inline DecodeTiling decode_tiling(const Problem& problem, const Hardware& hardware) {
+  return kDecodeTiles[decode_row(problem, hardware)];
 }
 
 // Looks at sizes, dtype and which options are present, and follows no pointer.
 inline bool decode_serves(const Problem& problem, const Hardware& hardware) {
-  constexpr int kStaticSharedMemory = 1024;
-  const DecodeTiling tiling = decode_tiling(problem);
-  if (hardware.architecture < 80 || size_of(problem.dtype) != 2 || problem.has_dropout() ||
-      greater(problem.head_dim, problem.value_dim) > tiling.dim ||
-      tiling.shared_memory() + kStaticSharedMemory > hardware.shared_memory) {
+  if (hardware.architecture < 80 || problem.has_dropout() || decode_row(problem, hardware) < 0) {
     return false;
   }
+  const DecodeTiling tiling = decode_tiling(problem, hardware);
   // With more rows, arithmetic takes longer than reading the keys, and the other kernels win.
   const int64_t rows = int64_t{problem.group_size()} * problem.query_length;
-  if (problem.query_length <= DecodeTiling::kRowsPerWarp) return rows <= 4 * DecodeTiling::kRows;
-  return rows <= DecodeTiling::kRows && problem.key_length >= 1024;
+  if (problem.query_length <= DecodeTiling::kRowsPerWarp) return rows <= 4 * tiling.rows();
+  return rows <= tiling.rows() && problem.key_length >= 1024;
 }
 
 // The most tiles that a unit sees.
@@ -47,7 +51,7 @@ inline int most_decode_tiles(const Problem& problem, const DecodeTiling& tiling)
 }
 
 inline int choose_decode_splits(const Problem& problem, const Hardware& hardware, int64_t units) {
-  const DecodeTiling tiling = decode_tiling(problem);
+  const DecodeTiling tiling = decode_tiling(problem, hardware);
   const int tiles = most_decode_tiles(problem, tiling);
   // Merging is a second launch, which takes as long as a block needs to read this much.
   constexpr int kBytesWorthAMerge = 192 << 10;
@@ -80,9 +84,11 @@ inline int choose_decode_splits(const Problem& problem, const Hardware& hardware
 
 inline DecodePlan plan_decode(const Problem& problem, const Hardware& hardware) {
   const int rows = problem.group_size() * problem.query_length;
-  const int warps = ceil_div(rows, DecodeTiling::kRowsPerWarp);
+  const DecodeTiling tiling = decode_tiling(problem, hardware);
+  const int warps =
+      ceil_div(tiling.slices() > 1 ? tiling.rows() : rows, DecodeTiling::kRowsPerWarp);
   DecodePlan plan{};
-  plan.units_per_kv_head = ceil_div(rows, DecodeTiling::kRows);
+  plan.units_per_kv_head = ceil_div(rows, tiling.rows());
   plan.units = int64_t{problem.batch} * problem.kv_heads * plan.units_per_kv_head;
   plan.splits = choose_decode_splits(problem, hardware, plan.units);
   plan.row_warps = warps <= 2 ? warps : DecodeTiling::kWarps;
@@ -90,8 +96,8 @@ inline DecodePlan plan_decode(const Problem& problem, const Hardware& hardware) 
       problem.batch > 1 && problem.key.batch_stride == 0 && !problem.is_ragged();
   const bool heads_share_keys = problem.kv_heads > 1 && problem.key.head_stride == 0;
   // Past several times the cache's size, sparing the cache saves less than the hint costs.
-  const double bytes =
-      2.0 * plan.units * problem.key_length * (problem.head_dim + problem.value_dim);
+  const double bytes = 1.0 * tiling.element_bytes * plan.units * problem.key_length *
+                       (problem.head_dim + problem.value_dim);
   const bool is_long = plan.splits == 1 && bytes > 6.0 * hardware.l2_cache;
   plan.streams = plan.units_per_kv_head == 1 && !batch_shares_keys && !heads_share_keys && !is_long;
   return plan;

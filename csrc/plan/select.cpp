@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "plan/decode_plan.h"
+#include "plan/packing.h"
 
 namespace sdpa_ext {
 namespace {
@@ -19,31 +20,51 @@ const char* obstacle_to_cuda(const Problem& problem, const Hardware& hardware, c
   if (hardware.architecture < kAmpere) return "the GPU is older than sm_80";
   if (!build.runs_on(hardware)) return "this build has no CUDA kernels for the GPU";
   if (problem.dtype == DType::Float64) return "the CUDA kernels do not serve float64";
-  if (greater(problem.head_dim, problem.value_dim) > kMaxEfficientHeadDim) {
-    return "a head dim is over 512";
-  }
+  return nullptr;
+}
+
+const char* obstacle_to_hopper(const Problem& problem, const Request& request,
+                               const Hardware& hardware, const Build& build) {
+  if (request.family == Family::Efficient) return "the efficient family was asked for";
+  if (hardware.architecture != kHopper) return "the flash kernels need sm_90";
+  if (!build.flash) return "this build has no flash kernels";
+  if (size_of(problem.dtype) != 2) return "the flash kernels need float16 or bfloat16";
   return nullptr;
 }
 
 const char* obstacle_to_flash(const Problem& problem, const Request& request,
                               const Hardware& hardware, const Build& build) {
-  if (request.family == Family::Efficient) return "the efficient family was asked for";
-  if (hardware.architecture != kHopper) return "the flash kernels need sm_90";
-  if (!build.flash) return "this build has no flash kernels";
-  if (size_of(problem.dtype) != 2) return "the flash kernels need float16 or bfloat16";
+  if (const char* reason = obstacle_to_hopper(problem, request, hardware, build)) return reason;
   if (greater(problem.head_dim, problem.value_dim) > kMaxFlashHeadDim) {
     return "a head dim is over 256";
   }
   return nullptr;
 }
 
-// The decoding kernel would spend these on starting blocks. The flash kernel has rows for them, and
-// loads one head while it computes another.
-bool is_many_tiny_heads(const Problem& problem, const Hardware& hardware) {
-  const bool plain = !problem.has_mask() && !problem.changes_scores();
-  return plain && problem.group_size() == 1 && problem.key_length <= 64 &&
-         greater(problem.head_dim, problem.value_dim) <= 128 &&
-         int64_t{problem.batch} * problem.heads > 4 * hardware.multiprocessors;
+// Whether a flash forward with packed heads can run. It repeats bit for bit.
+bool can_pack(const Problem& problem, const Request& request, const Hardware& hardware,
+              const Build& build) {
+  const bool dims_fit =
+      greater(problem.head_dim, problem.value_dim) <= kMaxFlashHeadDim || is_latent(problem);
+  return request.direction == Direction::Forward && !request.has_mod && !problem.has_dropout() &&
+         dims_fit && obstacle_to_hopper(problem, request, hardware, build) == nullptr;
+}
+
+// Of a call that both serve. The flash kernel loads more keys ahead and starts no block for a head,
+// but unless it packs them, each of a group's heads reads the keys again.
+bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
+  if (problem.is_paged()) return packing_outruns_decoding(problem);
+  if (!has_plain_scores(problem)) return false;
+  if (gains_by_packing(problem)) return true;
+  const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
+  if (batch_heads <= hardware.multiprocessors && problem.key_length <= 2048) return true;
+  return problem.group_size() == 1 && (!lengths_may_differ(problem) || problem.key_length <= 64);
+}
+
+const char* obstacle_to_paged_flash(const Problem& problem) {
+  if (problem.has_dropout()) return "a paged call has dropout";
+  const bool loads_are_large = problem.pages.width == 1 || problem.pages.size.value() % 8 == 0;
+  return loads_are_large ? nullptr : "the page size is no multiple of 8";
 }
 
 }  // namespace
@@ -95,13 +116,20 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
   if (const char* reason = obstacle_to_cuda(problem, hardware, build)) {
     return {Kernel::Portable, reason};
   }
+  const bool packs = can_pack(problem, request, hardware, build);
   if (request.batch_invariant && request.direction == Direction::Forward) {
-    return {Kernel::Portable, "no CUDA kernel is batch invariant"};
+    return packs ? Selection{Kernel::Flash, "it is batch invariant"}
+                 : Selection{Kernel::Portable, "no CUDA kernel is batch invariant for this call"};
+  }
+  if (packs && is_latent(problem)) return {Kernel::Flash, "the value is a view of a wide key"};
+  if (greater(problem.head_dim, problem.value_dim) > kMaxEfficientHeadDim) {
+    return {Kernel::Portable, "a head dim is over 512"};
   }
   const char* obstacle = obstacle_to_flash(problem, request, hardware, build);
+  if (obstacle == nullptr && problem.is_paged()) obstacle = obstacle_to_paged_flash(problem);
   if (request.direction == Direction::Forward && !request.has_mod &&
       decode_serves(problem, hardware) &&
-      !(obstacle == nullptr && is_many_tiny_heads(problem, hardware))) {
+      !(obstacle == nullptr && flash_outruns_decoding(problem, hardware))) {
     return {Kernel::Decode, "there are few queries for each KV head"};
   }
   if (obstacle != nullptr) return {Kernel::Efficient, obstacle};

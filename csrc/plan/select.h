@@ -12,6 +12,8 @@ namespace sdpa_ext {
 
 constexpr int kMaxFlashHeadDim = 256;
 constexpr int kMaxEfficientHeadDim = 512;
+constexpr int kMaxLatentHeadDim = 576;
+constexpr int kMaxLatentValueDim = 512;
 
 // What the caller prefers: speed, or least memory and bitwise repeatability. The backward of a call
 // made in deterministic mode is `OrderedFlash`, so that it repeats even if the mode has ended.
@@ -53,6 +55,11 @@ struct Selection {
 
 // A device that is not a CUDA GPU has a Hardware of architecture 0. Follows no pointer.
 Selection select_kernel(const Problem&, const Request&, const Hardware&, const Build&);
+
+// Whether the efficient forward keeps the promises of a flash one that the driver has refused.
+inline bool efficient_can_stand_in(const Problem& problem, bool batch_invariant) {
+  return !batch_invariant && problem.head_dim <= kMaxEfficientHeadDim;
+}
 
 // The kinds of kernel that PyTorch would run by itself, from slowest to fastest.
 enum class StockKernel : uint8_t { Math, Efficient, Flash };

@@ -11,8 +11,23 @@
 namespace sdpa_ext {
 
 // General serves every problem, and each of the others only its own, but that Bias serves those of
-// Bits too. Mod is for a user's mod, and is compiled at run time.
-enum class VariantName : uint8_t { Plain, Alibi, Softcap, Bits, Bias, Dropout, General, Mod };
+// Bits too. Mod is for a user's mod, and is compiled at run time. Those after it are forwards with
+// packed heads (packing.h).
+enum class VariantName : uint8_t {
+  Plain,
+  Alibi,
+  Softcap,
+  Bits,
+  Bias,
+  Dropout,
+  General,
+  Mod,
+  Packed,
+  Invariant,
+  PackedGeneral,
+  Latent,
+  LatentGeneral
+};
 
 // Kinds of shape. A row names the traits it needs, and serves problems that have them all. Where
 // several rows do, a higher bit outweighs all the lower ones.
@@ -23,7 +38,7 @@ enum ShapeTrait : uint16_t {
   kFewKeys = 8,      // The keys fit one tile of this row.
   kFewQueries = 16,  // Many tiles of keys meet only a step or two of queries each.
   kSmall = 32,       // There are too few tiles of the usual size to fill the chip.
-  kTiny = 64,        // Queries and keys both fit one warpgroup's 64 rows.
+  kTiny = 64,        // The queries fit one warpgroup's 64 rows, and the keys too or are narrow.
 };
 
 struct TuningKey {
@@ -41,6 +56,7 @@ struct TuningKey {
 struct Situation {
   bool small = false;
   bool fits_128 = false;
+  bool tiny = false;  // However many keys there are.
 };
 
 // Whether tiles of 64 rows would all run at once.
@@ -54,8 +70,11 @@ inline Situation forward_situation(const Problem& problem, const Hardware& hardw
     const double tiles = static_cast<double>(batch_heads) * ceil_div(problem.query_length, tile);
     return tile * std::ceil(tiles / hardware.multiprocessors);
   };
-  return {.small = is_small(batch_heads, problem.query_length, hardware),
-          .fits_128 = rows_of_block(128) * 1.18 <= rows_of_block(192)};
+  const bool small = is_small(batch_heads, problem.query_length, hardware);
+  const bool is_narrow = greater(problem.head_dim, problem.value_dim) <= 64 && !problem.has_mask();
+  return {.small = small,
+          .fits_128 = rows_of_block(128) * 1.18 <= rows_of_block(192),
+          .tiny = !small && is_narrow && problem.query_length <= 64};
 }
 
 inline Situation backward_situation(const Problem& problem, const Hardware& hardware) {
@@ -64,7 +83,7 @@ inline Situation backward_situation(const Problem& problem, const Hardware& hard
 }
 
 inline int traits_of(const Problem& problem, const Situation& situation, int tile_keys) {
-  const bool tiny = problem.query_length <= 64 && problem.key_length <= 64;
+  const bool tiny = situation.tiny || (problem.query_length <= 64 && problem.key_length <= 64);
   const bool few_keys = problem.key_length <= tile_keys;
   const bool few_queries =
       int64_t{problem.group_size()} * problem.query_length <= 128 && problem.key_length > 256;

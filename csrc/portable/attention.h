@@ -22,7 +22,7 @@ struct Operands {
 
   at::Tensor query, key, value;  // (batch, heads, rows, dim), with one batch entry when ragged.
   at::Tensor mask;               // 4-D, and broadcasts to the scores.
-  at::Tensor query_offsets, key_offsets;  // Dense int32.
+  at::Tensor query_offsets, key_offsets, block_table;  // Dense int32.
   at::Tensor random_state;
 
   // A flex call's mod and BlockMask, for the portable kernel and for the CUDA kernels. Such a call

@@ -35,7 +35,7 @@ bool is_index(const Tensor& tensor) {
 }
 
 c10::SymInt heads_of(const Tensor& tensor, bool ragged) {
-  return tensor.dim() < 3 ? c10::SymInt(1) : tensor.sym_size(ragged ? 1 : -3);
+  return tensor.dim() < 3 ? c10::SymInt(1) : tensor.sym_size(ragged ? -2 : -3);
 }
 
 void check_placement(const char* name, const Tensor& tensor, const Tensor& query) {
@@ -46,7 +46,12 @@ void check_placement(const char* name, const Tensor& tensor, const Tensor& query
 }
 
 void check_rank(const char* name, const Tensor& tensor, const Call& call) {
-  if (call.is_ragged()) {
+  if (call.is_paged() && &tensor != &call.query) {
+    REQUIRE(tensor.dim() == 4 && holds(tensor.sym_size(0).sym_gt(0)) &&
+                holds(tensor.sym_size(1).sym_gt(0)),
+            name, " must have shape (pages, page size, heads, head dim) and room for a token, ",
+            "but has ", tensor.sym_sizes());
+  } else if (call.is_ragged()) {
     REQUIRE(tensor.dim() == 3, name, " must have shape (total length, heads, head dim), but has ",
             tensor.sym_sizes());
   }
@@ -65,7 +70,7 @@ void check_rows(const char* name, const Tensor& tensor, const Call& call) {
 void join_leading(at::SymDimVector& leading, const char* name, const Tensor& tensor,
                   const Call& call) {
   const bool ragged = call.is_ragged();
-  const size_t count = tensor.dim() - 2;
+  const size_t count = ragged ? 1 : tensor.dim() - 2;
   if (count == 0) return;
   if (count > leading.size()) leading.insert(leading.begin(), count - leading.size(), 1);
 
@@ -122,15 +127,30 @@ void check_indices(const char* name, const Tensor& tensor, const Call& call) {
           tensor.scalar_type());
 }
 
-void check_ragged(const Call& call) {
+void check_key_offsets(const Call& call) {
   REQUIRE(call.key_offsets.defined(), "cu_seq_k must be given with cu_seq_q");
-  check_indices("cu_seq_q", call.query_offsets, call);
   check_indices("cu_seq_k", call.key_offsets, call);
-  REQUIRE(call.query_offsets.dim() == 1 && holds(call.query_offsets.sym_size(0).sym_ge(1)),
-          "cu_seq_q must have shape [sequences + 1], but has ", call.query_offsets.sym_sizes());
   REQUIRE(same_sizes(call.key_offsets.sym_sizes(), call.query_offsets.sym_sizes()),
           "cu_seq_k must have the shape of cu_seq_q, ", call.query_offsets.sym_sizes(),
           ", but has ", call.key_offsets.sym_sizes());
+}
+
+void check_pages(const Call& call) {
+  const Tensor& table = call.block_table;
+  REQUIRE(call.key_lengths.defined(), "block_table needs key_lengths");
+  check_indices("block_table", table, call);
+  REQUIRE(table.dim() == 2 && equal(table.sym_size(0), call.query_offsets.sym_size(0) - 1),
+          "block_table must have shape (sequences, most pages), but has ", table.sym_sizes());
+  REQUIRE(equal(call.value.sym_size(1), call.key.sym_size(1)),
+          "value must have the key's page size, ", call.key.sym_size(1), ", but has ",
+          call.value.sym_size(1));
+}
+
+void check_ragged(const Call& call) {
+  check_indices("cu_seq_q", call.query_offsets, call);
+  REQUIRE(call.query_offsets.dim() == 1 && holds(call.query_offsets.sym_size(0).sym_ge(1)),
+          "cu_seq_q must have shape [sequences + 1], but has ", call.query_offsets.sym_sizes());
+  call.is_paged() ? check_pages(call) : check_key_offsets(call);
   REQUIRE(holds(call.max_queries.sym_ge(0)), "max_q must be at least 0, but is ", call.max_queries);
   REQUIRE(holds(call.max_keys.sym_ge(0)), "max_k must be at least 0, but is ", call.max_keys);
 }
@@ -231,6 +251,7 @@ Shape check_call(const Call& call) {
   join_leading(shape.leading, "value", call.value, call);
 
   if (shape.ragged) check_ragged(call);
+  if (call.is_paged()) shape.keys = call.block_table.sym_size(1) * call.key.sym_size(1);
   for_each_option([&](auto option, const auto& given) { check_option(option, given, call, shape); },
                   call);
   return shape;
@@ -287,6 +308,7 @@ void check_head_counts(const Call& call, bool enable_gqa) {
 void check_offsets_on_host(const Call& call) {
   if (!call.is_ragged() || !call.query.is_cpu()) return;
   check_offsets("cu_seq_q", call.query_offsets, call.query.size(0), "max_q", call.max_queries);
+  if (call.is_paged()) return;
   check_offsets("cu_seq_k", call.key_offsets, call.key.size(0), "max_k", call.max_keys);
 }
 

@@ -28,12 +28,14 @@ struct Call {
   Window window;
   Family family = Family::Flash;
   const ModOperands* mod = nullptr;  // Only the flex ops' kernels set it; it is in no schema.
+  Tensor block_table;                // Only _paged_attention sets it, in place of `key_offsets`.
 
   template <OptionKind kKind>
   using Field = Operands::Field<kKind>;
   SDPA_EXT_OPTION_FIELDS
 
   bool is_ragged() const { return query_offsets.defined(); }
+  bool is_paged() const { return block_table.defined(); }
 
   auto tensors() {
     std::array<Tensor*, 6 + kTensorOptionCount> all{&query, &key,           &value,

@@ -37,11 +37,10 @@ Plan plan_for(const Operands& operands, Family family, Direction direction) {
 void launch_forward(const Operands& operands, Family family, const OutputTensors& outputs) {
   const Plan plan = plan_for(operands, family, Direction::Forward);
   Kernel kernel = plan.selection.kernel;
-  if (kernel == Kernel::Portable) {
-    portable::forward(operands, outputs);
-  } else {
+  if (kernel != Kernel::Portable) {
     kernel = gpu::forward(kernel, operands, plan.problem, plan.hardware, outputs);
   }
+  if (kernel == Kernel::Portable) portable::forward(with_pages_gathered(operands), outputs);
   ++probes.launches(kernel, Direction::Forward);
 }
 

@@ -39,6 +39,13 @@ ScoreTensor describe_scores(const Tensor& tensor) {
           stride(3)};
 }
 
+bool is_view_of_first_columns(const Tensor& part, const Tensor& whole) {
+  for (int dim = 0; dim < 4; ++dim) {
+    if (part.size(dim) > 1 && part.stride(dim) != whole.stride(dim)) return false;
+  }
+  return part.size(3) <= whole.size(3) && address_of(part) == address_of(whole);
+}
+
 // Why the kernels cannot use a tensor in place, or null when they can.
 const char* misfit(const Tensor& rows, int dim) {
   const c10::IntArrayRef sizes = rows.sizes();
@@ -62,6 +69,7 @@ class Launch final : public cuda::Context {
       : Context(c10::cuda::getCurrentCUDAStream(operands.query.get_device()), hardware),
         device_(operands.query.device()),
         ragged_(problem.is_ragged()) {
+    batch_invariant = operands.batch_invariant;
     problem.query = read(operands.query, problem.head_dim);
     problem.key = read(operands.key, problem.head_dim);
     problem.value = read(operands.value, problem.value_dim);
@@ -133,7 +141,7 @@ class Launch final : public cuda::Context {
   RowTensor describe_rows(const Tensor& rows) const {
     const c10::IntArrayRef sizes = rows.sizes();
     const auto stride = [&](int dim) { return sizes[dim] == 1 ? sizes[3] : rows.stride(dim); };
-    return {address_of(rows), ragged_ ? 0 : stride(0), stride(1), stride(2)};
+    return {address_of(rows), ragged_ && sizes[0] == 1 ? 0 : stride(0), stride(1), stride(2)};
   }
 
   const at::Device device_;
@@ -165,10 +173,10 @@ Kernel flash_or_else(Run run_flash) {
   try {
     run_flash();
     return Kernel::Flash;
-  } catch (const cuda::TensorMapRefused& refusal) {
+  } catch (const cuda::FlashRefused& refusal) {
     static std::atomic_flag warned;
     if (!warned.test_and_set()) {
-      TORCH_WARN("sdpa_ext: ", refusal.what(), ", so such calls run the slower efficient kernels");
+      TORCH_WARN("sdpa_ext: ", refusal.what(), ", so such calls run slower kernels");
     }
     return Kernel::Efficient;
   }
@@ -197,7 +205,9 @@ Problem describe(const Operands& operands) {
   Problem problem = operands.problem;
   problem.head_dim = padded(problem.head_dim, problem.dtype);
   problem.value_dim = padded(problem.value_dim, problem.dtype);
+  problem.value_in_key = is_view_of_first_columns(operands.value, operands.key);
   problem.mask = describe_scores(operands.mask);
+  problem.pages.table = static_cast<const int32_t*>(address_of(operands.block_table));
   problem.dropout.random_state = static_cast<const int64_t*>(address_of(operands.random_state));
   problem.ragged.query_offsets = static_cast<const int32_t*>(address_of(operands.query_offsets));
   problem.ragged.key_offsets = static_cast<const int32_t*>(address_of(operands.key_offsets));
@@ -263,12 +273,15 @@ Kernel forward(Kernel kernel, const Operands& operands, Problem problem, const H
   const Outputs outputs{launch.write(tensors.out, problem.value_dim),
                         static_cast<float*>(address_of(tensors.lse)),
                         static_cast<RowStatistics*>(address_of(tensors.statistics))};
-  cuda::clear_uncovered_rows(problem, outputs, launch);
 #ifdef SDPA_EXT_WITH_FLASH
   if (kernel == Kernel::Flash) {
     kernel = flash_or_else([&] { cuda::flash_forward(problem, outputs, launch); });
   }
 #endif
+  if (kernel == Kernel::Efficient && !efficient_can_stand_in(problem, operands.batch_invariant)) {
+    return Kernel::Portable;
+  }
+  if (kernel != Kernel::Flash) cuda::clear_uncovered_rows(problem, outputs, launch);
   if (kernel == Kernel::Efficient) cuda::efficient_forward(problem, outputs, launch);
   if (kernel == Kernel::Decode) cuda::decode_forward(problem, outputs, launch);
   launch.finish();

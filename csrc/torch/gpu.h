@@ -34,7 +34,8 @@ Problem describe(const Operands&);
 // The copies that the kernels' alignment costs a forward.
 void note_copies(const Operands&, const Problem&, CopyLog* log);
 
-// Both return the kernel that ran, which is another if the driver refuses the one selected.
+// Both return the kernel that ran, which is another if the driver refuses the one selected. If a
+// forward returns the portable one, the caller must run it.
 Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&);
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
                 const GradientTensors&, bool ordered);

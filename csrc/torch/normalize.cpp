@@ -1,6 +1,7 @@
 #include "torch/normalize.h"
 
 #include <ATen/TensorUtils.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
 #include <cmath>
@@ -118,7 +119,10 @@ Problem problem_of(const Call& call, const Shape& shape) {
   problem.kv_heads = std::lcm(heads_in(call.key, shape), heads_in(call.value, shape));
   problem.query_length =
       checked_size("the length of query", shape.queries.expect_int(), kMaxLength);
-  problem.key_length = checked_size("the length of key", shape.keys.expect_int(), kMaxLength);
+  const int64_t keys = shape.keys.expect_int();
+  problem.key_length =
+      checked_size("the length of key",
+                   call.is_paged() ? lesser(keys, call.max_keys.expect_int()) : keys, kMaxLength);
   problem.head_dim = checked_size("the head dim of query", call.query.size(-1), kMaxLength);
   problem.value_dim = checked_size("the head dim of value", call.value.size(-1), kMaxLength);
   if (shape.ragged) {
@@ -126,6 +130,12 @@ Problem problem_of(const Call& call, const Shape& shape) {
     problem.ragged.total_keys = problem.key_length;
     problem.query_length = lesser<int64_t>(problem.query_length, call.max_queries.expect_int());
     problem.key_length = lesser<int64_t>(problem.key_length, call.max_keys.expect_int());
+  }
+  if (call.is_paged()) {
+    problem.pages = {
+        .width = checked_size("the width of block_table", call.block_table.size(1), kMaxLength),
+        .count = checked_size("the number of pages", call.key.size(0), kMaxLength),
+        .size = Divisor(checked_size("the page size", call.key.size(1), kMaxLength))};
   }
   problem.scale = scale_of(call);
   for_each_option(
@@ -174,6 +184,7 @@ Tangents slice_of(const Tangents& tangents, const Shape& shape, int64_t index) {
 }
 
 Tensor flatten_rows(const Tensor& tensor, const Shape& shape) {
+  if (shape.ragged && tensor.dim() == 4) return tensor.transpose(1, 2);  // Pages.
   if (shape.ragged) return tensor.transpose(0, 1).unsqueeze(0);
   const c10::IntArrayRef batch = batch_dims(shape);
   if (batch.size() == 1 && tensor.dim() == 4 && tensor.size(0) == batch[0]) return tensor;
@@ -202,6 +213,7 @@ Operands normalize(const Call& call, const Shape& shape, const Problem& problem,
       operands, call);
   operands.query_offsets = dense_indices(call.query_offsets);
   operands.key_offsets = dense_indices(call.key_offsets);
+  operands.block_table = dense_indices(call.block_table);
 
   operands.mod = call.mod;
   if (call.mod != nullptr && call.query.is_cuda()) operands.bound_mod = &call.mod->bound;
@@ -209,6 +221,23 @@ Operands normalize(const Call& call, const Shape& shape, const Problem& problem,
   operands.batch_invariant = current_switch().batch_invariant;
   operands.scale = scale_of(call);
   operands.dropout_p = call.dropout_p;
+  return operands;
+}
+
+Operands with_pages_gathered(Operands operands) {
+  Problem& problem = operands.problem;
+  if (!problem.is_paged()) return operands;
+  const int page_size = problem.pages.size.value();
+  const int64_t width = ceil_div(problem.key_length, page_size);
+  problem.ragged.total_keys =
+      checked_size("the length of the gathered key", problem.batch * width * page_size, kMaxLength);
+  const Tensor pages = operands.block_table.narrow(1, 0, width).clamp(0, problem.pages.count - 1);
+  for (Tensor* cache : {&operands.key, &operands.value}) {
+    *cache = cache->transpose(0, 1).index_select(1, pages.flatten()).flatten(1, 2).unsqueeze(0);
+  }
+  operands.key_offsets = at::arange(problem.batch + 1, pages.options()) * (width * page_size);
+  operands.block_table.reset();
+  problem.pages = {};
   return operands;
 }
 

@@ -35,6 +35,9 @@ Operands normalize(const Call&, const Shape&, const Problem&, CopyLog* log = nul
 // Likewise for the inputs' tangents, as the portable kernel takes them.
 Tangents normalize(const Tangents&, const Operands&, const Shape&);
 
+// For the portable kernel, which reads no pages.
+Operands with_pages_gathered(Operands);
+
 // A tensor shaped like the call's output, as the operands are. A view where strides allow.
 Tensor flatten_rows(const Tensor& tensor, const Shape&);
 

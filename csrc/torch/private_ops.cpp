@@ -8,8 +8,6 @@
 namespace sdpa_ext {
 namespace {
 
-ForwardResults fake_forward(const Call& call) { return allocate_results(call, check_call(call)); }
-
 BackwardResults fake_backward(const Call& call, const BackwardInputs& inputs) {
   check_backward_inputs(call, check_call(call), inputs);
   return allocate_gradients(call, inputs.mask_needs_grad);
@@ -37,7 +35,7 @@ TORCH_LIBRARY_IMPL(sdpa_ext, CompositeExplicitAutograd, library) {
 }
 
 TORCH_LIBRARY_IMPL(sdpa_ext, Meta, library) {
-  library.impl("_forward", kForwardKernel<fake_forward>);
+  library.impl("_forward", kForwardKernel<fake_results>);
   library.impl("_backward", kBackwardKernel<fake_backward>);
   library.impl("_jvp", kJvpKernel<fake_jvp>);
   library.impl("_hvp", kHvpKernel<fake_hvp>);

@@ -8,6 +8,7 @@
 
 #include "torch/chooser.h"
 #include "torch/execute.h"
+#include "torch/results.h"
 
 namespace sdpa_ext {
 namespace {
@@ -103,6 +104,21 @@ struct Entries {
     return attend(with_options(std::move(call), options_of(options...), family_named(backend)));
   }
 
+  template <auto kRun>
+  static OutAndLse paged(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const Tensor& query_offsets, const Tensor& block_table,
+                         c10::SymInt max_queries, c10::SymInt max_keys, Option... options,
+                         std::string_view backend) {
+    Call call{query, key, value};
+    call.query_offsets = query_offsets;
+    call.block_table = block_table;
+    call.max_queries = std::move(max_queries);
+    call.max_keys = std::move(max_keys);
+    ForwardResults results =
+        kRun(with_options(std::move(call), options_of(options...), family_named(backend)));
+    return {std::move(results.out), std::move(results.lse)};
+  }
+
   static std::tuple<std::string, std::string, CopyLog, std::string> explain(
       const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
       Option... option_values, std::string_view backend) {
@@ -194,6 +210,14 @@ void register_privateuse1_kernels() {
 TORCH_LIBRARY_IMPL(sdpa_ext, CompositeImplicitAutograd, library) {
   implement_public_ops(library);
   library.impl("_explain", &Public::explain);
+}
+
+TORCH_LIBRARY_IMPL(sdpa_ext, CompositeExplicitAutograd, library) {
+  library.impl("_paged_attention", &Public::paged<execute_forward>);
+}
+
+TORCH_LIBRARY_IMPL(sdpa_ext, Meta, library) {
+  library.impl("_paged_attention", &Public::paged<fake_results>);
 }
 
 TORCH_LIBRARY_IMPL(sdpa_ext, FuncTorchBatchedDecomposition, library) {

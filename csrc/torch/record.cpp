@@ -34,7 +34,7 @@ std::vector<int64_t> sizes_of(const Call& call) {
   std::vector<int64_t> sizes;
   for (int64_t dim = 0; dim < call.query.dim(); ++dim)
     sizes.push_back(size_of_dim(call.query, dim));
-  sizes.push_back(size_of_dim(call.key, call.is_ragged() ? 0 : -2));
+  sizes.push_back(call.is_paged() ? -1 : size_of_dim(call.key, call.is_ragged() ? 0 : -2));
   return sizes;
 }
 
@@ -55,7 +55,7 @@ std::string options_of(const Call& call, std::string_view entry) {
   text << dtype(call.query) << " on " << call.query.device();
   add(!entry.empty(), entry);
   add(call.mod != nullptr, "flex_attention");
-  add(call.is_ragged(), "packed");
+  add(call.is_ragged(), call.is_paged() ? "paged" : "packed");
   add(differs(call.key, head_axis), size_of_dim(call.key, head_axis), " KV heads");
   add(differs(call.value, -1), "value dim ", size_of_dim(call.value, -1));
   add(window.left < 0 && window.right == 0, "causal");

@@ -11,6 +11,9 @@ namespace sdpa_ext {
 Tensor uninitialized(c10::SymIntArrayRef sizes, const at::TensorOptions&);
 
 ForwardResults allocate_results(const Call&, const Shape&);
+inline ForwardResults fake_results(const Call& call) {
+  return allocate_results(call, check_call(call));
+}
 BackwardResults allocate_gradients(const Call&, bool mask_needs_grad);
 JvpResults allocate_jvp_results(const Call&, const Shape&);
 HvpResults allocate_hvp_results(const Call&, const Shape&, bool mask_needs_grad);

@@ -1,5 +1,5 @@
-// The schemas of torch.ops.sdpa_ext. Saved programs name these ops, so all but `_explain` can only
-// gain options.
+// The schemas of torch.ops.sdpa_ext. Saved programs name these ops, so all but `_explain` and
+// `_paged_attention`, which export never emits, can only gain options.
 #include <torch/library.h>
 
 #include <string>
@@ -44,6 +44,13 @@ TORCH_LIBRARY(sdpa_ext, library) {
   define(
       "varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor cu_seq_k, "
       "SymInt max_q, SymInt max_k, " +
+          kOptions + ", str backend=\"auto\") -> (Tensor out, Tensor lse)",
+      random);
+
+  // varlen_attention on a paged cache, for inference. It checks no entry of the table.
+  define(
+      "_paged_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, "
+      "Tensor block_table, SymInt max_q, SymInt max_k, " +
           kOptions + ", str backend=\"auto\") -> (Tensor out, Tensor lse)",
       random);
 

@@ -143,21 +143,17 @@ def varlen_attention(
     max_q, max_k = _number(max_q), _number(max_k)
     if (cu_seq_k is None) == (block_table is None):
         raise ValueError("sdpa_ext: give either cu_seq_k or block_table, and None for the other")
-    if block_table is not None:
-        _paged.check_inference(query, key, value, sinks)
-        key, value, cu_seq_k, max_k = _paged.gather_pages(
-            key, value, cu_seq_q, max_k, key_lengths, block_table
-        )
-    out, lse = torch.ops.sdpa_ext.varlen_attention.default(
+    attend = torch.ops.sdpa_ext.varlen_attention.default if block_table is None else _paged.attend
+    out, lse = attend(
         query,
         key,
         value,
         cu_seq_q,
-        cu_seq_k,
+        cu_seq_k if block_table is None else block_table,
         max_q,
         max_k,
-        dropout_p,
-        is_causal,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
         scale=scale,
         enable_gqa=enable_gqa,
         alignment=alignment,

@@ -1,27 +1,70 @@
-"""Paged KV caches. The kernels read contiguous keys, so the pages are gathered first."""
+"""Paged KV caches. The CUDA kernels read the pages in place; elsewhere they are gathered first."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ._index_checks import can_be_read, check_indices, check_type, count_sequences, require
+from ._index_checks import (
+    can_be_read,
+    check_indices,
+    check_type,
+    count_sequences,
+    is_transformed,
+    require,
+)
 
 
-def gather_pages(
+def attend(
+    query: Tensor,
     key: Tensor,
     value: Tensor,
     cu_seq_q: Tensor,
-    max_k: int,
-    key_lengths: Tensor | None,
     block_table: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The keys and values packed, their offsets, and the room that each sequence has there."""
+    max_q: int,
+    max_k: int,
+    *,
+    key_lengths: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. `options` are those of the op `varlen_attention`."""
+    _check_inference(query, key, value, options.get("sinks"))
     if key_lengths is None:
         raise ValueError("sdpa_ext: block_table needs key_lengths, the keys that each sequence has")
-    check_cache(key, value, block_table, count_sequences("cu_seq_q", cu_seq_q))
-    sequences, page_size = block_table.size(0), key.size(1)
+    sequences = count_sequences("cu_seq_q", cu_seq_q)
+    check_cache(key, value, block_table, sequences)
     check_indices("key_lengths", key_lengths, key, (sequences,))
     if max_k < 0:
         raise ValueError(f"sdpa_ext: max_k must be at least 0, but is {max_k}")
+
+    ops = torch.ops.sdpa_ext
+    if _reads_in_place(key, value):
+        op, places = ops._paged_attention.default, block_table
+        if torch.is_autocast_enabled("cuda") and query.dtype != torch.float64:
+            query = query.to(key.dtype)
+    else:
+        op = ops.varlen_attention.default
+        key, value, places, max_k = _gather_pages(key, value, max_k, key_lengths, block_table)
+    return op(query, key, value, cu_seq_q, places, max_q, max_k, key_lengths=key_lengths, **options)
+
+
+def _reads_in_place(key: Tensor, value: Tensor) -> bool:
+    """The op for that has no rule for transforms or tangents, and no place in a saved program."""
+    if not key.is_cuda or torch.compiler.is_exporting() or is_transformed():
+        return False
+    if forward_ad._current_level >= 0:
+        return False
+    # Autocast must not cast a whole cache.
+    uncast = key.dtype == value.dtype == torch.get_autocast_dtype("cuda")
+    return uncast or not torch.is_autocast_enabled("cuda")
+
+
+def _gather_pages(
+    key: Tensor, value: Tensor, max_k: int, key_lengths: Tensor, block_table: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The keys and values packed, their offsets, and the room that each sequence has there."""
+    sequences, page_size = block_table.size(0), key.size(1)
     table = used_pages(block_table, key_lengths, key)
     within = (key_lengths >= 0) & (key_lengths.long() <= max_k)
     require(within, key_lengths, "key_lengths must be at least 0 and at most max_k")
@@ -73,7 +116,7 @@ def check_cache(key: Tensor, value: Tensor, block_table: Tensor, sequences: int)
     check_indices("block_table", block_table, key, (sequences, block_table.size(1)))
 
 
-def check_inference(*tensors: Tensor | None) -> None:
+def _check_inference(*tensors: Tensor | None) -> None:
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         raise RuntimeError(
             "sdpa_ext: a paged cache (block_table) is for inference only, but an input requires a "

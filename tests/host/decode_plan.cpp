@@ -53,9 +53,10 @@ TEST(a_masked_block_has_no_more_tiles_than_bits) {
     problem.window = {random() % 2 ? -1 : static_cast<int>(random() % 9000), -1, trial % 2 == 0};
     const int32_t length = random() % (problem.key_length + 1);
     if (random() % 2) problem.key_lengths = &length;
-    const DecodePlan plan = plan_decode(problem, trial % 3 ? kH100 : kSmallest);
+    const Hardware& hardware = trial % 3 ? kH100 : kSmallest;
+    const DecodePlan plan = plan_decode(problem, hardware);
     const Interval keys = sequence_of(problem, 0).keys_seen_by({0, problem.query_length});
-    const int tiles = ceil_div(keys.size(), plan.splits * decode_tiling(problem).keys);
+    const int tiles = ceil_div(keys.size(), plan.splits * decode_tiling(problem, hardware).keys);
     CHECK(tiles <= DecodeTiling::kMostMaskedTiles, trial);
   }
 }

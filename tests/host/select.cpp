@@ -90,7 +90,12 @@ TEST(portable_takes_the_rest) {
 TEST(batch_invariance_binds_the_forward_only) {
   for (const int queries : {1, 1024}) {
     const Problem problem = problem_of(DType::BFloat16, 128, queries);
-    CHECK(selects(Kernel::Portable, "batch invariant", problem, {.batch_invariant = true}));
+    const Request invariant{.batch_invariant = true};
+    CHECK(selects(Kernel::Flash, "batch invariant", problem, invariant));
+    CHECK(selects(Kernel::Portable, "batch invariant", problem, invariant, kAda));
+    CHECK(selects(Kernel::Portable, "batch invariant", problem_of(DType::Float32, 64), invariant));
+    CHECK(selects(Kernel::Portable, "batch invariant", problem,
+                  {.family = Family::Efficient, .batch_invariant = true}));
     CHECK(selects(Kernel::Flash, "sm_90", problem,
                   {.direction = Direction::Backward, .batch_invariant = true}));
   }
@@ -103,16 +108,49 @@ TEST(few_queries_decode_forward_only) {
   CHECK(selects(Kernel::Flash, "sm_90", step, {Family::Flash, Direction::Backward}));
 }
 
-TEST(many_tiny_heads_go_to_flash_where_it_runs) {
-  Problem frames = problem_of(DType::BFloat16, 64, 16);
-  frames.kv_heads = frames.heads;
-  frames.key_length = 16;
-  CHECK(selects(Kernel::Decode, "few queries", frames));
-  frames.batch = 1000;
-  CHECK(selects(Kernel::Flash, "sm_90", frames));
-  CHECK(selects(Kernel::Decode, "few queries", frames, {}, kAda));
-  frames.key_length = 65;
-  CHECK(selects(Kernel::Decode, "few queries", frames));
+TEST(float32_decodes_too) {
+  CHECK(selects(Kernel::Decode, "few queries", problem_of(DType::Float32, 256, 1), {}, kAda));
+  CHECK(selects(Kernel::Efficient, "float16", problem_of(DType::Float32, 256, 64)));
+}
+
+TEST(few_queries_go_to_flash_where_it_is_faster) {
+  const int32_t lengths = 0;
+  Problem step = problem_of(DType::BFloat16, 128, 1);
+  step.key_length = 2048;
+  CHECK(selects(Kernel::Flash, "sm_90", step));
+  CHECK(selects(Kernel::Decode, "few queries", step, {}, kAda));
+  step.batch = 200;
+  CHECK(selects(Kernel::Decode, "few queries", step));
+  step.query_length = 5;
+  CHECK(selects(Kernel::Flash, "sm_90", step));
+  step.kv_heads = step.heads;
+  CHECK(selects(Kernel::Flash, "sm_90", step));
+  step.key_lengths = &lengths;
+  CHECK(selects(Kernel::Decode, "few queries", step));
+  step.key_length = 32768;
+  CHECK(selects(Kernel::Flash, "sm_90", step));
+}
+
+TEST(every_cuda_kernel_reads_pages) {
+  Problem paged = kPlain;
+  paged.pages = {.width = 256, .count = 999, .size = Divisor(16)};
+  CHECK(selects(Kernel::Flash, "sm_90", paged));
+  CHECK(selects(Kernel::Efficient, "sm_90", paged, {}, kAda));
+  paged.pages.size = Divisor(20);
+  CHECK(selects(Kernel::Efficient, "page size", paged));
+  CHECK(selects(Kernel::Flash, "batch invariant", paged, {.batch_invariant = true}));
+  paged.query_length = 1;
+  CHECK(selects(Kernel::Decode, "few queries", paged));
+}
+
+TEST(latent_attention_needs_the_value_in_the_key_and_a_forward_on_hopper) {
+  Problem latent = problem_of(DType::BFloat16, 576, 1);
+  latent.value_dim = 512;
+  CHECK(selects(Kernel::Portable, "over 512", latent));
+  latent.value_in_key = true;
+  CHECK(selects(Kernel::Flash, "view", latent));
+  CHECK(selects(Kernel::Portable, "over 512", latent, {}, kAda));
+  CHECK(selects(Kernel::Portable, "over 512", latent, {.direction = Direction::Backward}));
 }
 
 TEST(pytorch_keeps_only_what_it_does_as_well) {

@@ -20,9 +20,10 @@ struct Target {
   RowStatistics* statistics = nullptr;
 };
 
-struct Targets {
-  Target list[3];
-};
+SDPA_HOST_DEVICE Target target_of(const Problem& problem, const Outputs& outputs) {
+  const int row_bytes = problem.value_dim * size_of(problem.dtype);
+  return {outputs.out, problem.heads, row_bytes, false, outputs.lse, outputs.statistics};
+}
 
 // Gap g lies between sequences g - 1 and g, so a batch has one more gap than sequences.
 SDPA_DEVICE Interval gap_before(const Problem& problem, int batch, bool holds_keys) {
@@ -58,10 +59,13 @@ SDPA_DEVICE void clear_rows(const Problem& problem, const Target& target, Interv
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
-    clear_uncovered_rows_kernel(const __grid_constant__ Problem problem,
-                                const __grid_constant__ Targets targets) {
-  const Target& target = targets.list[blockIdx.z];
+// Every block of such a grid calls clear_gaps.
+inline dim3 grid_for(const Problem& problem, int multiprocessors) {
+  const int groups = problem.batch / kGapsPerBlock + 1;
+  return dim3(groups, ceil_div(multiprocessors, groups));
+}
+
+SDPA_DEVICE void clear_gaps(const Problem& problem, const Target& target) {
   const int batch = blockIdx.x * kGapsPerBlock + threadIdx.x % kGapsPerBlock;
   const Interval gap =
       batch <= problem.batch ? gap_before(problem, batch, target.holds_keys) : Interval{0, 0};

@@ -8,6 +8,7 @@
 // visible to query i.
 #pragma once
 
+#include "device/problem/divisor.h"
 #include "device/problem/options.h"
 
 namespace sdpa_ext {
@@ -66,9 +67,18 @@ struct Window {
 // has no mask.
 struct Ragged {
   const int32_t* query_offsets = nullptr;
-  const int32_t* key_offsets = nullptr;
+  const int32_t* key_offsets = nullptr;  // Null if the keys are paged.
   int total_queries = 0;
   int total_keys = 0;
+};
+
+// The keys and values of a ragged batch may lie in the pages of a cache, which are those tensors'
+// batch entries. Such a problem has key lengths, and no backward.
+struct Pages {
+  const int32_t* table = nullptr;  // (batch, width): each sequence's pages, in order.
+  int width = 0;
+  int count = 0;
+  Divisor size{};
 };
 
 struct Dropout {
@@ -88,6 +98,8 @@ struct Problem {
   int head_dim = 0;
   int value_dim = 0;
 
+  bool value_in_key = false;  // The value is a view of the key's first columns.
+
   RowTensor query, key, value;
   ScoreTensor mask;  // Bool, float32 or `dtype`; absent when `data` is null.
 
@@ -95,6 +107,7 @@ struct Problem {
   Window window;
   Dropout dropout;
   Ragged ragged;
+  Pages pages;
 
   template <OptionKind kKind>
   using Field =
@@ -120,6 +133,7 @@ struct Problem {
   // exponent.
   SDPA_HOST_DEVICE bool scale_can_wait() const { return scale > 1e-20f && scale < 1e20f; }
   SDPA_HOST_DEVICE bool is_ragged() const { return ragged.query_offsets != nullptr; }
+  SDPA_HOST_DEVICE bool is_paged() const { return pages.count > 0; }
 
   // The sizes of the tensors themselves, in which a ragged batch is one entry.
   SDPA_HOST_DEVICE int stored_batch() const { return is_ragged() ? 1 : batch; }

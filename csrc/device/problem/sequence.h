@@ -29,6 +29,12 @@ SDPA_HOST_DEVICE Interval split_of(Interval whole, int index, const Divisor& cou
   return {begin, lesser(begin + length, whole.end)};
 }
 
+SDPA_HOST_DEVICE Interval split_of(Interval whole, int index, int count) {
+  const int length = ceil_div(whole.size(), count);
+  const int begin = whole.begin + index * length;
+  return {begin, lesser(begin + length, whole.end)};
+}
+
 // Which rows of a (batch, heads, length, dim) tensor a tile takes. The rest of it is zeros.
 struct RowRange {
   int batch;
@@ -42,7 +48,7 @@ struct RowRange {
 struct Sequence {
   int query_begin;  // First row in a packed tensor; 0 unless the batch is ragged.
   int query_length;
-  int key_begin;
+  int key_begin;  // 0 if the keys are paged, too.
   int key_length;
   int diagonal;  // j - i on the diagonal.
   int lowest;
@@ -77,11 +83,13 @@ SDPA_HOST_DEVICE Sequence sequence_of(const Problem& problem, int batch) {
   if (problem.is_ragged()) {
     const Ragged& ragged = problem.ragged;
     sequence.query_begin = clamp(ragged.query_offsets[batch], 0, ragged.total_queries);
-    sequence.key_begin = clamp(ragged.key_offsets[batch], 0, ragged.total_keys);
     const int query_end = clamp(ragged.query_offsets[batch + 1], 0, ragged.total_queries);
-    const int key_end = clamp(ragged.key_offsets[batch + 1], 0, ragged.total_keys);
+    if (!problem.is_paged()) {
+      sequence.key_begin = clamp(ragged.key_offsets[batch], 0, ragged.total_keys);
+      const int key_end = clamp(ragged.key_offsets[batch + 1], 0, ragged.total_keys);
+      sequence.key_length = clamp(key_end - sequence.key_begin, 0, problem.key_length);
+    }
     sequence.query_length = clamp(query_end - sequence.query_begin, 0, problem.query_length);
-    sequence.key_length = clamp(key_end - sequence.key_begin, 0, problem.key_length);
   }
   if (problem.key_lengths != nullptr) {
     sequence.key_length = clamp(problem.key_lengths[batch], 0, sequence.key_length);

@@ -29,4 +29,8 @@ SDPA_DEVICE void copy_async_or_zero(uint32_t destination, const void* source, bo
                : "memory");
 }
 
+SDPA_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 }  // namespace sdpa_ext::ptx

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/ptx/barrier.cuh"
+#include "device/ptx/cache_policy.cuh"
 #include "device/ptx/tensor_descriptor.h"
 
 namespace sdpa_ext::ptx {
@@ -23,6 +24,27 @@ SDPA_DEVICE void load_box(uint32_t destination, const TensorDescriptor& map,
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
       "l"(&map), "r"(barrier.address()), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]),
       "r"(corner.at[3])
+      : "memory");
+}
+
+SDPA_DEVICE void load_box(uint32_t destination, const TensorDescriptor& map,
+                          const Coordinates& corner, Barrier& barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination),
+      "l"(&map), "r"(barrier.address()), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]),
+      "r"(corner.at[3]), "l"(policy.bits)
+      : "memory");
+}
+
+// From a map with one more dim after the first, all of which the box takes.
+SDPA_DEVICE void load_deep_box(uint32_t destination, const TensorDescriptor& map,
+                               const Coordinates& corner, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %7, %4, %5, %6}], [%2];" ::"r"(destination),
+      "l"(&map), "r"(barrier.address()), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]),
+      "r"(corner.at[3]), "r"(0)
       : "memory");
 }
 

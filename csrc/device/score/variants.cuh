@@ -4,7 +4,7 @@
 #pragma once
 
 #include "device/kv/block_source.h"
-#include "device/kv/key_source.h"
+#include "device/kv/key_source.cuh"
 #include "device/score/mask_mods.cuh"
 #include "device/score/score_mods.cuh"
 
@@ -24,6 +24,8 @@ struct Plain {
   static constexpr bool kDropout = false;
   static constexpr bool kLastKeysFirst = false;  // In the flash forward.
   static constexpr bool kExactMaximum = false;   // A row's saved shift is its largest score.
+  static constexpr bool kPacksHeads = false;     // These two are for kv/variants.cuh.
+  static constexpr bool kValueInKey = false;
   // Whether a backward must treat the end of the queries as an edge. Otherwise the zeros that pad a
   // tile are known to give finite scores.
   static constexpr bool kHidesPadding = false;

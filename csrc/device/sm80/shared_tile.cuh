@@ -2,6 +2,7 @@
 // read as operands of mma.sync. `Shape` gives Element, kDim, kSliceDim, kWarps and kSplit.
 #pragma once
 
+#include "device/problem/sequence.h"
 #include "device/ptx/async_copy.cuh"
 #include "device/ptx/cache_policy.cuh"
 #include "device/ptx/hints.cuh"
@@ -26,7 +27,37 @@ struct GlobalRows {
   int64_t pitch;  // In bytes.
   int length;
   int dim;
+
+  SDPA_DEVICE const char* row(uint32_t index) const { return start + index * pitch; }
 };
+
+// Likewise for keys or values that lie in no single run, of which each row is looked up.
+template <class Keys, class Element>
+struct ScatteredRows {
+  const Problem& problem;
+  const RowTensor& tensor;
+  RowRange first;
+  int length;
+  int dim;
+
+  SDPA_DEVICE const char* row(int index) const {
+    const RowRange at = Keys::stored(problem, {first.batch, first.head, first.first + index});
+    return reinterpret_cast<const char*>(tensor.row<Element>(at.batch, at.head, at.first));
+  }
+};
+
+// Some rows of the problem's key or value, as their policy stores them.
+template <class Keys, class Element>
+SDPA_DEVICE auto stored_rows(const Problem& problem, const RowTensor& tensor, const RowRange& rows,
+                             int dim) {
+  if constexpr (Keys::kOneRun) {
+    const auto* start = tensor.row<Element>(rows.batch, rows.head, rows.first);
+    const int64_t pitch = tensor.row_stride * sizeof(Element);
+    return GlobalRows{reinterpret_cast<const char*>(start), pitch, rows.count, dim};
+  } else {
+    return ScatteredRows<Keys, Element>{problem, tensor, rows, rows.count, dim};
+  }
+}
 
 // 16 x 16 elements in a warp's registers: 16-bit values, or the two parts of split ones.
 template <class Shape>
@@ -54,8 +85,8 @@ class SharedTile {
   SDPA_DEVICE explicit SharedTile(int byte_offset) : data_(shared_memory() + byte_offset) {}
 
   // Starts the copies, with a ptx::CachePolicy or none.
-  template <class... Policy>
-  SDPA_DEVICE void fetch(const GlobalRows& source, int first_row, Policy... policy) const {
+  template <class Rows, class... Policy>
+  SDPA_DEVICE void fetch(const Rows& source, int first_row, Policy... policy) const {
     constexpr int kLanes = greater(kAtomChunks, 32 / kRowsPerWarp);  // That copy one row.
     static_assert(kRowChunks % kLanes == 0);
     const int own_row = threadIdx.x / 32 * kRowsPerWarp + tile::lane() / kLanes;
@@ -67,15 +98,25 @@ class SharedTile {
     const uint32_t source_row = first_row + own_row;
     const int rows_left = source.length - source_row;
     const int dim_left = source.dim - own_chunk * kChunkElements;
-    const char* from = source.start + source_row * source.pitch + own_chunk * 16;
+    constexpr int kStep = 32 / kLanes;
+    // All look-ups come before any copy, so that they are in flight together.
+    const char* from[kRowsPerWarp / kStep] = {source.row(source_row) + own_chunk * 16};
 #pragma unroll
-    for (int row = 0; row < kRowsPerWarp; row += 32 / kLanes) {
+    for (int i = 1; i < kRowsPerWarp / kStep; ++i) {
+      if constexpr (kSameType<Rows, GlobalRows>) {
+        from[i] = from[i - 1] + kStep * source.pitch;
+      } else {
+        from[i] = source.row(source_row + i * kStep) + own_chunk * 16;
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < kRowsPerWarp; row += kStep) {
 #pragma unroll
       for (int chunk = 0; chunk < kRowChunks; chunk += kLanes) {
-        ptx::copy_async_or_zero(start + moved(own_offset, row, chunk), from + chunk * 16,
+        ptx::copy_async_or_zero(start + moved(own_offset, row, chunk),
+                                from[row / kStep] + chunk * 16,
                                 row < rows_left && chunk * kChunkElements < dim_left, policy...);
       }
-      from += 32 / kLanes * source.pitch;
     }
   }
 

@@ -63,8 +63,13 @@ SDPA_DEVICE void write_result(const Problem& problem, const Outputs& outputs,
   if (problem.sinks != nullptr) partial.absorb({problem.sinks[row.head], 1.f});
   const int position = sequence.query_begin + row.query;
   const float4 mean = partial.mean();
-  *reinterpret_cast<uint2*>(outputs.out.row<Element>(batch, row.head, position) + column) = {
-      ptx::pack<Element>(mean.x, mean.y), ptx::pack<Element>(mean.z, mean.w)};
+  Element* out = outputs.out.row<Element>(batch, row.head, position) + column;
+  if constexpr (sizeof(Element) == 4) {
+    *reinterpret_cast<float4*>(out) = mean;
+  } else {
+    *reinterpret_cast<uint2*>(out) = {ptx::pack<Element>(mean.x, mean.y),
+                                      ptx::pack<Element>(mean.z, mean.w)};
+  }
   if (column != 0) return;
   const RowStatistics statistics = partial.statistics();
   const int64_t index = problem.row_index(batch, row.head, position);

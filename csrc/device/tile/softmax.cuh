@@ -123,9 +123,14 @@ class OnlineSoftmax {
       shift_[half] = maximum;
     }
     if (__any_sync(kWholeWarp, is_large(shift[0]) | is_large(shift[1]))) [[unlikely]] {
+      // With no scale pending, the warp's other rows come through this unchanged.
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (is_large(shift[half])) tile.offset[half] = -kLog2Unit;
+        if (!is_large(shift[half])) shift[half] = 0.f;
+      }
       scores.for_each([&](float& x, int half, int) { x = __fmul_rn(x, scale) - shift[half]; });
       tile.factor = kLog2E;
-      tile.offset[0] = tile.offset[1] = -kLog2Unit;
     }
     return tile;
   }

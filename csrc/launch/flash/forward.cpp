@@ -1,11 +1,13 @@
 // Plans a flash forward on the host: the kernel, its tensor maps, its splits and its schedule.
 #include "launch/flash/mask_source.h"
+#include "launch/flash/packed_forward.h"
 #include "launch/flash/planning.h"
 #include "launch/merge.h"
 #include "launch/probes.h"
 #include "launch/runtime.h"
 #include "launch/user_mod.h"
 #include "plan/key_splits.h"
+#include "plan/packing.h"
 
 namespace sdpa_ext::flash {
 namespace {
@@ -46,6 +48,13 @@ namespace sdpa_ext::cuda {
 using namespace flash;
 
 void flash_forward(const Problem& problem, const Outputs& outputs, Context& context) {
+  const bool must_pack = needs_packing(problem, context.batch_invariant);
+  if (must_pack || (context.mod == nullptr && gains_by_packing(problem))) {
+    const FlashRow* row = find_packed_row(problem, context.batch_invariant);
+    if (row != nullptr) return packed_forward(*row, problem, outputs, context);
+    if (must_pack) throw FlashRefused("the tuning table has no row that packs heads for this call");
+  }
+  clear_uncovered_rows(problem, outputs, context);
   const MaskTabulation tabulation(problem, context);
   const auto [row, splits] = plan_forward(problem, context);
   const MaskSource mask =

@@ -29,23 +29,30 @@ void make_context_current() {
 }
 
 ptx::TensorDescriptor encode(const RowTensor& tensor, cuuint32_t bytes, int columns, int tile_rows,
-                             int box_columns) {
+                             int box_columns, BoxOptions options) {
   static const auto encoder = find_encoder();
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(tile_rows), 1u << TensorMap::kLowBits,
-                              2u * TensorMap::kHighOrigin};
-  const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride * bytes), TensorMap::kUnitBytes,
-                                cuuint64_t{TensorMap::kUnitBytes} << TensorMap::kLowBits};
-  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(tile_rows), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], dims = 0;
+  const auto add_dim = [&](cuuint64_t size, cuuint64_t stride, cuuint32_t box_size) {
+    sizes[dims] = size, strides[dims] = stride, box[dims++] = box_size;
+  };
+  add_dim(columns, bytes, box_columns);
+  if (const int heads = options.packed_heads) add_dim(heads, tensor.head_stride * bytes, heads);
+  add_dim(tile_rows, tensor.row_stride * bytes, tile_rows);
+  add_dim(1u << TensorMap::kLowBits, TensorMap::kUnitBytes, 1);
+  add_dim(2u * TensorMap::kHighOrigin, cuuint64_t{TensorMap::kUnitBytes} << TensorMap::kLowBits, 1);
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const auto type = bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto promotion = options.fetches_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                               : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
-  const cuuint32_t rank = cuda::probes.refuse_tensor_maps ? 0 : 4;
+  const cuuint32_t rank = cuda::probes.refuse_tensor_maps ? 0 : dims;
 
   CUtensorMap map;
   const auto attempt = [&] {
-    return encoder(&map, type, rank, tensor.data, sizes, strides, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encoder(&map, type, rank, tensor.data, sizes, strides + 1, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   if (result != CUDA_SUCCESS) {
@@ -62,7 +69,7 @@ ptx::TensorDescriptor encode(const RowTensor& tensor, cuuint32_t bytes, int colu
 }  // namespace
 
 TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int tile_rows,
-                          Columns kind) {
+                          Columns kind, BoxOptions options) {
   const int bytes = size_of(dtype);
   const int atom = 128 / bytes;
   const int unit = TensorMap::kUnitBytes / bytes;
@@ -72,11 +79,12 @@ TensorMap make_tensor_map(const RowTensor& tensor, DType dtype, int columns, int
   if (kind == Columns::HeadDim) {
     map.whole_atoms = columns / atom;
     map.row_bytes = columns * bytes;
-
-    if (columns % atom != 0) map.narrow = encode(tensor, bytes, columns, tile_rows, columns % atom);
+    if (columns % atom != 0) {
+      map.narrow = encode(tensor, bytes, columns, tile_rows, columns % atom, options);
+    }
   }
   if (kind == Columns::Keys || map.whole_atoms > 0)
-    map.whole = encode(tensor, bytes, columns, tile_rows, atom);
+    map.whole = encode(tensor, bytes, columns, tile_rows, atom, options);
   return map;
 }
 

@@ -97,7 +97,8 @@ def flash_attn_with_kvcache(
             with _writable(k_cache, v_cache):
                 _append(k_cache, v_cache, k, v, starts, table)
 
-        if block_table is not None:
+        picks_entries = cache_batch_idx is not None and cache_leftpad is None
+        if block_table is not None or (picks_entries and k_cache.numel() > 0):
             out, lse = paged(
                 q.flatten(0, 1),
                 k_cache,

@@ -26,6 +26,12 @@ for _op in _PRODUCTS:
     register_flop_formula(_op.overloadpacket)(functools.partial(_count, _op))
 
 
+@register_flop_formula(torch.ops.sdpa_ext._paged_attention)
+def _paged(query: Any, key: Any, value: Any, *others: Any, out_shape: Any, **options: Any) -> int:
+    _, table, _, max_k, *_ = others
+    return 2 * query[0] * query[1] * min(max_k, table[1] * key[1]) * (query[2] + value[3])
+
+
 def _flex_products(query: Any, key: Any, value: Any, on_keys: int, on_values: int) -> int:
     scores = max(query[0], key[0]) * query[1] * query[2] * key[2]
     return 2 * scores * (on_keys * query[3] + on_values * value[3])

@@ -28,8 +28,6 @@ def _kernel(
     call = {name: given for name, given in named.items() if given is not None}
     unknown = ", ".join(name for name in call if name not in _UNDERSTOOD)
     obstacle = f"sdpa_ext has no option like {unknown}" if unknown else None
-    if "block_table" in call and call["query"].is_cuda and _leaves_pages():
-        obstacle = "its kernel reads pages in place, and sdpa_ext would gather them first"
     if takes(
         "varlen_attn",
         call["query"],
@@ -45,40 +43,49 @@ def _kernel(
     return stock.call_boxed(keys, *arguments, **keywords)
 
 
-def _leaves_pages() -> bool:
-    return _setting.current.backend == "auto" and not _setting.current.strict
-
-
 def _attend(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """By the private op, because PyTorch's ignores autocast and always allows grouped heads."""
+    """PyTorch's op ignores autocast, and always allows grouped heads."""
     left, right = call.get("window_size", (-1, -1))
-    key, value, cu_seq_k, max_k = call["key"], call["value"], call.get("cu_seq_k"), call["max_k"]
-    if (table := call.get("block_table")) is not None:
-        _paged.check_inference(call["query"], key, value)
-        key, value, cu_seq_k, max_k = _paged.gather_pages(
-            key, value, call["cu_seq_q"], max_k, call.get("seqused_k"), table
+    window = max(left, -1), 0 if call.get("is_causal") else max(right, -1)
+    out, lse = (_paged_results if "block_table" in call else _packed_results)(call, window)
+    return out, lse, out.new_empty(2, dtype=torch.uint64)  # With no dropout, nothing reads this.
+
+
+def _paged_results(call: Call, window: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    names = "query", "key", "value", "cu_seq_q", "block_table", "max_q", "max_k"
+    with torch._C._DisableAutocast():
+        return _paged.attend(
+            *(call[name] for name in names),
+            key_lengths=call.get("seqused_k"),
+            scale=call.get("scale"),
+            enable_gqa=True,
+            alignment="lower_right",
+            window_size=window,
+            backend=_setting.current.backend,
         )
-    out, lse, _, _ = FORWARD(
+
+
+def _packed_results(call: Call, window: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    return FORWARD(
         call["query"],
-        key,
-        value,
+        call["key"],
+        call["value"],
         attn_mask=None,
         alibi_slopes=None,
         sinks=None,
         key_lengths=call.get("seqused_k"),
         cu_seq_q=call["cu_seq_q"],
-        cu_seq_k=cu_seq_k,
+        cu_seq_k=call.get("cu_seq_k"),
         max_q=call["max_q"],
-        max_k=max_k,
+        max_k=call["max_k"],
         dropout_p=0.0,
         scale=call.get("scale"),
         softcap=0.0,
-        window_left=max(left, -1),
-        window_right=0 if call.get("is_causal") else max(right, -1),
+        window_left=window[0],
+        window_right=window[1],
         lower_right=True,
         family=_setting.current.backend,
-    )
-    return out, lse, out.new_empty(2, dtype=torch.uint64)  # With no dropout, nothing reads this.
+    )[:2]
 
 
 def install(undo: contextlib.ExitStack) -> None:

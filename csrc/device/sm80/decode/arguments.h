@@ -1,6 +1,7 @@
 // What the host hands to the decoding kernel. plan/decode_plan.h says how a problem is divided.
 #pragma once
 
+#include "device/sm80/efficient/config.h"
 #include "device/splits/results.h"
 
 namespace sdpa_ext {
@@ -9,22 +10,40 @@ namespace sdpa_ext {
 struct DecodeTiling {
   static constexpr int kWarps = 4;
   static constexpr int kRowsPerWarp = 16;
-  static constexpr int kRows = kWarps * kRowsPerWarp;
   static constexpr int kMostMaskedTiles = 32;  // A block keeps a bit for each.
 
+  int element_bytes;
   int dim;
   int keys;    // In a tile.
   int stages;  // Tiles of keys and values in shared memory.
 
-  SDPA_HOST_DEVICE constexpr int stage_bytes() const { return 2 * keys * dim * 2; }
-  SDPA_HOST_DEVICE constexpr int shared_memory() const { return stages * stage_bytes(); }
+  // In float32, warps share rows as in the efficient forward, each with a slice of the head dim.
+  constexpr int slices() const { return element_bytes == 4 ? lesser(dim / 32, kWarps) : 1; }
+  constexpr int rows() const { return kWarps / slices() * kRowsPerWarp; }
+  constexpr int stage_bytes() const { return 2 * keys * dim * element_bytes; }
+
+  // Shared memory is laid out as that forward's is. 16-bit queries go straight to registers.
+  constexpr efficient::Config layout() const {
+    const auto home = element_bytes == 4 ? efficient::Home::Shared : efficient::Home::Registers;
+    return {efficient::Pass::Forward,
+            element_bytes,
+            dim,
+            rows(),
+            keys,
+            kRowsPerWarp,
+            slices(),
+            stages,
+            1,
+            home};
+  }
+  constexpr int shared_memory() const { return layout().shared_memory(); }
 };
 
 struct DecodePlan {
   int units_per_kv_head;
   int64_t units;
   int splits;
-  int row_warps;  // Warps that take different rows. The rest take different keys of a tile.
+  int row_warps;  // Warps that take different rows. The rest divide a tile's keys or dims.
   bool streams;   // Keys and values are read once, and should not displace what the L2 holds.
 
   int64_t blocks() const { return units * splits; }

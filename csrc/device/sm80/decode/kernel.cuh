@@ -1,10 +1,10 @@
 // Attention for few queries, which is bound by reading keys and values. All of a block's threads
 // copy tiles into a ring of stages. Its warps divide the rows, 16 each, and those left over divide
-// each tile's keys; their results meet once, at the end.
+// each tile's keys or dims; their results meet once, at the end.
 #pragma once
 
+#include "device/kv/variants.cuh"
 #include "device/ptx/ordering.cuh"
-#include "device/score/variants.cuh"
 #include "device/sm80/decode/masking.cuh"
 #include "device/sm80/decode/products.cuh"
 #include "device/tile/softmax.cuh"
@@ -12,21 +12,14 @@
 namespace sdpa_ext::decode {
 
 template <class ElementType, class VariantType, DecodeTiling kTiling>
-struct Config {
-  using Element = ElementType;
-  using Variant = VariantType;
+struct Config : efficient::Shape<ElementType, VariantType, kTiling.layout()> {
   using Arguments = DecodeArguments;
-  using User = typename Variant::User;
 
-  static constexpr int kDim = kTiling.dim;
-  static constexpr int kSliceDim = kDim;
   static constexpr int kKeys = kTiling.keys;
-  static constexpr int kStages = kTiling.stages;
-  static constexpr int kWarps = DecodeTiling::kWarps;
-  static constexpr int kThreads = decode::kThreads;
-  static constexpr int kBlocksPerSm = (220 << 10) / kTiling.shared_memory();  // On an H100.
-  static constexpr bool kSplit = false;
-  static constexpr int shared_bytes() { return kTiling.shared_memory(); }
+  static constexpr int kBlocksPerSm =
+      (228 << 10) / (kTiling.shared_memory() + 1024);  // On an H100.
+  static constexpr int kFirstStage = kTiling.layout().stage_offset(0);
+  static constexpr int kTileBytes = kTiling.layout().tile_bytes(kKeys);
 };
 
 // Where a lane's scores lie, in place of score::OneHead: its two rows may differ in head.
@@ -44,26 +37,8 @@ struct SeveralHeads {
   }
 };
 
-// A lane's two rows as the first operand of a product, padded with zeros.
-template <class Element, int kSteps>
-SDPA_DEVICE void load_queries(uint32_t (&queries)[kSteps][4], const Problem& problem,
-                              const Work& work, const Row (&rows)[2]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto [head, query] = rows[half];
-    const int dim = query < work.sequence.query_length ? problem.head_dim : 0;
-    const auto* pairs = reinterpret_cast<const uint32_t*>(
-        problem.query.row<Element>(work.batch, head, work.sequence.query_begin + query) +
-        tile::first_column_of_lane());
-#pragma unroll
-    for (int chunk = 0; chunk < 2 * kSteps; ++chunk) {
-      queries[chunk / 2][chunk % 2 * 2 + half] = 8 * chunk < dim ? __ldg(pairs + 4 * chunk) : 0;
-    }
-  }
-}
-
 // Turns products into scores. Returns the scale still pending.
-template <class Config>
+template <class Config, int kStepKeys>
 SDPA_DEVICE float complete_scores(tile::Fragment<kStepKeys>& scores, const Problem& problem,
                                   const typename Config::User& user, const Work& work,
                                   const SeveralHeads& place, bool partial) {
@@ -83,11 +58,11 @@ SDPA_DEVICE float complete_scores(tile::Fragment<kStepKeys>& scores, const Probl
   return scale;
 }
 
-// Each warp's 16 rows, which take the place of the stages once the keys are done.
-template <int kDim>
+// Each team's 16 rows, which take the place of the stages once the keys are done.
+template <class Config>
 struct WarpResults {
-  alignas(16) float means[DecodeTiling::kRows][kDim + 8];  // Padded against bank conflicts.
-  RowStatistics statistics[DecodeTiling::kRows];
+  alignas(16) float means[Config::kRows][Config::kDim + 8];  // Padded against bank conflicts.
+  RowStatistics statistics[Config::kRows];
 };
 
 SDPA_DEVICE void write_split(const Arguments& arguments, const Work& work, Row row, int column,
@@ -99,33 +74,34 @@ SDPA_DEVICE void write_split(const Arguments& arguments, const Work& work, Row r
   if (column == 0) splits.statistics[index] = partial.statistics();
 }
 
-template <class Element, int kDim>
+template <class Config, class Element>
 SDPA_DEVICE void merge_warps(const Arguments& arguments, const Work& work,
-                             const tile::Fragment<kDim>& out,
+                             const tile::Fragment<Config::kSliceDim>& out,
                              const tile::OnlineSoftmax<Element>& softmax,
-                             WarpResults<kDim>& results) {
+                             WarpResults<Config>& results) {
+  const efficient::Warp<Config> warp;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row =
-        threadIdx.x / 32 * DecodeTiling::kRowsPerWarp + tile::first_row_of_lane() + 8 * half;
+    const int row = warp.first_row() + tile::first_row_of_lane() + 8 * half;
     const tile::RowResult result = softmax.finish(half);
-    if (tile::first_column_of_lane() == 0) results.statistics[row] = result.statistics;
+    const int first_column = warp.first_dim() + tile::first_column_of_lane();
+    if (first_column == 0) results.statistics[row] = result.statistics;
 #pragma unroll
-    for (int slot = 0; slot < kDim / 4; slot += 2) {
-      const int column = tile::first_column_of_lane() + tile::column_of_slot(slot);
+    for (int slot = 0; slot < Config::kSliceDim / 4; slot += 2) {
+      const int column = first_column + tile::column_of_slot(slot);
       *reinterpret_cast<float2*>(&results.means[row][column]) = {out(half, slot) * result.gain,
                                                                  out(half, slot + 1) * result.gain};
     }
   }
   __syncthreads();
 
-  constexpr int kThreadsPerRow = kDim / Partial::kColumns;
+  constexpr int kThreadsPerRow = Config::kDim / Partial::kColumns;
   const int column = threadIdx.x % kThreadsPerRow * Partial::kColumns;
   if (column >= arguments.problem.value_dim) return;
   for (int index = threadIdx.x / kThreadsPerRow; index < work.rows;
        index += kThreads / kThreadsPerRow) {
     Partial partial;
-    for (int source = index; source < DecodeTiling::kRows;
+    for (int source = index; source < Config::kRows;
          source += arguments.plan.row_warps * DecodeTiling::kRowsPerWarp) {
       const auto mean = reinterpret_cast<const float4&>(results.means[source][column]);
       partial.absorb(Partial::from(results.statistics[source], mean));
@@ -145,17 +121,20 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
     decode_kernel(const __grid_constant__ Arguments arguments,
                   const __grid_constant__ typename Config::User user) {
   using Element = typename Config::Element;
-  constexpr int kDim = Config::kDim;
+  using Keys = typename Config::Variant::Keys;
   constexpr int kKeys = Config::kKeys;
   constexpr int kStages = Config::kStages;
-  constexpr int kTileBytes = kKeys * kDim * sizeof(Element);
-  static_assert(sizeof(WarpResults<kDim>) <= Config::shared_bytes());
-  const auto keys_in = [&](int stage) { return Tile<Config>(2 * stage * kTileBytes); };
-  const auto values_in = [&](int stage) { return Tile<Config>((2 * stage + 1) * kTileBytes); };
+  static_assert(sizeof(WarpResults<Config>) <= Config::shared_bytes());
+  const auto tile_at = [](int index) {
+    return Tile<Config>(Config::kFirstStage + index * Config::kTileBytes);
+  };
+  const auto keys_in = [&](int stage) { return tile_at(2 * stage); };
+  const auto values_in = [&](int stage) { return tile_at(2 * stage + 1); };
 
   const Problem& problem = arguments.problem;
   const DecodePlan& plan = arguments.plan;
-  const Work work(problem, plan, kKeys);
+  const Work work(problem, plan, Config::kRows, kKeys);
+  Products<Config>::start_queries(problem, work);
   const TileSurvey survey = survey_tiles<Element, kKeys>(problem, work);
 
   // Every call commits one group, so that waiting counts tiles even after the last.
@@ -164,13 +143,10 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
   const auto load_next_tile = [&](int stage) {
     if (tile_to_load < work.tiles) {
       const int first_key = work.first_key_of(tile_to_load);
-      const RowRange rows =
-          Config::Variant::Keys::rows(work.sequence, work.batch, work.kv_head, first_key);
+      RowRange rows = Keys::rows(work.sequence, work.batch, work.kv_head, first_key);
+      rows.count = work.keys.end - first_key;
       const auto load = [&](Tile<Config> tile, const RowTensor& tensor, int dim) {
-        const auto* start =
-            reinterpret_cast<const char*>(tensor.row<Element>(rows.batch, rows.head, rows.first));
-        const int64_t pitch = tensor.row_stride * sizeof(Element);
-        tile.fetch({start, pitch, work.keys.end - first_key, dim}, 0, policy);
+        tile.fetch(sm80::stored_rows<Keys, Element>(problem, tensor, rows, dim), 0, policy);
       };
       load(keys_in(stage), problem.key, problem.head_dim);
       load(values_in(stage), problem.value, problem.value_dim);
@@ -181,36 +157,33 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) load_next_tile(stage);
 
-  const int warp = threadIdx.x / 32;
-  const int first_step = warp / plan.row_warps * kStepKeys;
-  const int step_stride = DecodeTiling::kWarps / plan.row_warps * kStepKeys;
-  const int first_row =
-      warp % plan.row_warps * DecodeTiling::kRowsPerWarp + tile::first_row_of_lane();
+  const Products<Config> products(problem, plan, work);
+  const int first_row = products.first_row() + tile::first_row_of_lane();
   SeveralHeads place{{work.row(problem, first_row), work.row(problem, first_row + 8)}};
-  uint32_t queries[kDim / 16][4];
-  load_queries<Element>(queries, problem, work, place.rows);
   tile::OnlineSoftmax<Element> softmax;
-  tile::Fragment<kDim> out{};
+  efficient::Sums<Config> out{};
 
   int stage = 0;
   for (int tile = survey.skip_empty(0); tile < work.tiles; tile = survey.skip_empty(tile + 1)) {
     // Past the barrier, this tile has arrived and no warp still reads the previous one.
     ptx::wait_for_copies<kStages - 2>();
+    keys_in(stage).prepare();
+    values_in(stage).prepare();
     __syncthreads();
     load_next_tile(stage == 0 ? kStages - 1 : stage - 1);
 
     const int first_key = work.first_key_of(tile);
     const int key_count = lesser(work.keys.end - first_key, kKeys);
 #pragma unroll 1
-    for (int step = first_step; step < key_count; step += step_stride) {
-      tile::Fragment<kStepKeys> scores = score_product<Config>(queries, keys_in(stage), step);
+    for (int step = products.first_step(); step < key_count; step += products.step_stride()) {
+      auto scores = products.scores(keys_in(stage), step);
       place.first_key = first_key + step;
       const float scale =
           complete_scores<Config>(scores, problem, user, work, place, !survey.is_full(tile));
       const tile::TileSoftmax weighed =
           softmax.template advance<Config::Variant::kExactMaximum>(scores, scale);
-      if (weighed.moved) out.scale_rows(weighed.correction);
-      add_weighted_rows<Config>(out, tile::to_operand<Element>(scores), values_in(stage), step);
+      if (weighed.moved) out[0].scale_rows(weighed.correction);
+      products.add_weighted_rows(out, scores, values_in(stage), step);
     }
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }
@@ -219,8 +192,8 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
   ptx::allow_next_kernel();
 #endif
   __syncthreads();
-  merge_warps(arguments, work, out, softmax,
-              *reinterpret_cast<WarpResults<kDim>*>(sm80::shared_memory()));
+  merge_warps(arguments, work, out[0], softmax,
+              *reinterpret_cast<WarpResults<Config>*>(sm80::shared_memory()));
 }
 
 }  // namespace sdpa_ext::decode

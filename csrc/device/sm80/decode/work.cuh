@@ -23,18 +23,19 @@ struct Work {
   int key_step;   // From one of the block's tiles to its next.
   int tiles;
 
-  SDPA_DEVICE Work(const Problem& problem, const DecodePlan& plan, int keys_per_tile) {
+  SDPA_DEVICE Work(const Problem& problem, const DecodePlan& plan, int most_rows,
+                   int keys_per_tile) {
     unsigned index = blockIdx.x;
     const auto take = [&](unsigned count) {
       const int digit = index % count;
       index /= count;
       return digit;
     };
-    first_row = take(plan.units_per_kv_head) * DecodeTiling::kRows;
+    first_row = take(plan.units_per_kv_head) * most_rows;
     kv_head = take(problem.kv_heads);
     batch = take(problem.batch);
     split = index;
-    rows = lesser(problem.group_size() * problem.query_length - first_row, DecodeTiling::kRows);
+    rows = lesser(problem.group_size() * problem.query_length - first_row, most_rows);
     sequence = sequence_of(problem, batch);
     keys = sequence.keys_seen_by({0, problem.query_length});
     first_key = keys.begin + split * keys_per_tile;

@@ -2,6 +2,7 @@
 // barrier, while the tensor cores idle, so all that can be worked out once is.
 #pragma once
 
+#include "device/kv/variants.cuh"
 #include "device/ptx/hints.cuh"
 #include "device/sm80/efficient/arguments.h"
 #include "device/sm80/shared_tile.cuh"
@@ -21,10 +22,10 @@ class Sources {
           reinterpret_cast<const char*>(tensor.row<Element>(rows.batch, rows.head, rows.first)));
     };
     const int kv_head = Shape::kTransposed ? work.head : work.head / problem.group_size();
-    const RowRange keys = Shape::Variant::Keys::rows(sequence_, work.batch, kv_head, 0);
+    keys_ = Keys::rows(sequence_, work.batch, kv_head, 0);
     const RowRange queries{work.batch, 0, sequence_.query_begin, sequence_.query_length};
-    key_ = start(problem.key, keys);
-    value_ = start(problem.value, keys);
+    key_ = start(problem.key, keys_);
+    value_ = start(problem.value, keys_);
     query_ = start(problem.query, queries);
     if constexpr (Shape::kBackward) {
       grad_out_ = start(arguments.gradients.out, queries);
@@ -36,8 +37,8 @@ class Sources {
   template <class Tile>
   SDPA_DEVICE void fetch_keys(const Tile& key, const Tile& value, int first) const {
     const Problem& problem = arguments_.problem;
-    key.fetch(rows(key_, problem.key, 0, sequence_.key_length, problem.head_dim), first);
-    value.fetch(rows(value_, problem.value, 0, sequence_.key_length, problem.value_dim), first);
+    key.fetch(key_rows(key_, problem.key, problem.head_dim), first);
+    value.fetch(key_rows(value_, problem.value, problem.value_dim), first);
     ptx::commit_copies();
   }
 
@@ -65,6 +66,15 @@ class Sources {
 
  private:
   using Element = typename Shape::Element;
+  using Keys = typename Shape::Variant::Keys;
+
+  SDPA_DEVICE auto key_rows(const char* start, const RowTensor& tensor, int dim) const {
+    if constexpr (Keys::kOneRun) {
+      return rows(start, tensor, 0, sequence_.key_length, dim);
+    } else {
+      return stored_rows<Keys, Element>(arguments_.problem, tensor, keys_, dim);
+    }
+  }
 
   SDPA_DEVICE static GlobalRows rows(const char* start, const RowTensor& tensor, uint32_t head,
                                      int length, int dim) {
@@ -74,6 +84,7 @@ class Sources {
 
   const Arguments& arguments_;
   const Sequence& sequence_;
+  RowRange keys_;
   // The sequence's first rows: in the block's KV head, and in query head 0.
   const char* key_;
   const char* value_;

@@ -3,7 +3,7 @@
 
 #include "device/sm90/pipeline/mask_source.h"
 #include "device/sm90/pipeline/schedule.h"
-#include "device/splits/results.h"
+#include "device/splits/work_list.h"
 
 namespace sdpa_ext::flash {
 
@@ -18,6 +18,14 @@ struct ForwardArguments {
   // names.
   Divisor splits;
   SplitResults split_results;
+};
+
+// For a variant that packs heads, whose list takes the place of the queue and the splits.
+struct PackedArguments : ForwardArguments {
+  WorkList list;
+  int box_keys;                 // That one load takes: a divisor of the tile and of any page.
+  const uint32_t* key_origins;  // Of each batch entry's tiles of keys. Null stands for zeros.
+  bool streams;                 // Keys and values should not displace what the L2 cache holds.
 };
 
 }  // namespace sdpa_ext::flash

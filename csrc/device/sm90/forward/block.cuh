@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx/ordering.cuh"
+#include "device/sm90/forward/loader.cuh"
 #include "device/sm90/forward/producer.cuh"
 
 namespace sdpa_ext::flash {
@@ -20,13 +21,24 @@ SDPA_DEVICE void stream_keys(const typename Config::Arguments& arguments,
   clear_tiles_if_padded<Config>(arguments.problem, shared_bytes,
                                 sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value) +
                                     (Config::kForGradient ? sizeof(shared.grad_out) : 0));
+  if constexpr (Config::Variant::kPacksHeads) {
+    // No load writes the rows that packing leaves over.
+    if (arguments.list.packing.rows() < Config::kQueries) {
+      clear_tiles<Config>(shared_bytes, sizeof(shared.query));
+    }
+  }
   ptx::fence_for_async_units();
   __syncthreads();
   const auto assist = [&](int index) {
+    if constexpr (Config::kLoaders > 0) {
+      if (index > 0) TileLoader<Config>(arguments, shared, index - 1).run();
+    }
     if (index > 0) return;
     ForwardProducer<Config>(arguments, shared).run();
     // The backward kernel follows, or the merge of the splits.
-    if (Config::kForGradient || gridDim.y > 1) ptx::allow_next_kernel();
+    bool merges = gridDim.y > 1;
+    if constexpr (Config::Variant::kPacksHeads) merges = arguments.list.slots > 0;
+    if (Config::kForGradient || merges) ptx::allow_next_kernel();
   };
   Config::Warps::dispatch(assist,
                           [&](int warp) { Consumer<Config>(arguments, user, shared, warp).run(); });

@@ -19,8 +19,9 @@ class ForwardConsumer {
   using Variant = typename Config::Variant;
   using ScoreMod = typename Variant::ScoreMod;
   using User = typename Variant::User;
+  using Arguments = typename Config::Arguments;
   using MaskReader = PipelinedMaskReader<Variant, ForwardShared<Config>>;
-  using Site = score::Site<Element, score::OneHead<false>, MaskReader, User, Config>;
+  using Site = score::Site<Element, typename Config::Work::Place, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
   using Softmax = tile::OnlineSoftmax<Element, /*kCountsRounding=*/true>;
 
@@ -41,7 +42,7 @@ class ForwardConsumer {
   };
 
  public:
-  SDPA_DEVICE ForwardConsumer(const ForwardArguments& arguments, const User& user,
+  SDPA_DEVICE ForwardConsumer(const Arguments& arguments, const User& user,
                               ForwardShared<Config>& shared, int warp)
       : arguments_(arguments),
         problem_(arguments.problem),
@@ -61,7 +62,7 @@ class ForwardConsumer {
       if (!receive_work()) break;
       crossing_step();
     }
-    if (gridDim.y == 1) {
+    if (Variant::kPacksHeads || gridDim.y == 1) {
       closing_step();
     } else {
       closing_step_of_split();
@@ -137,7 +138,7 @@ class ForwardConsumer {
   SDPA_DEVICE void closing_step_of_split() {
     start_output();
     finish_output();
-    const ForwardWork& work = shared_.work[works_ - 1];
+    const auto& work = shared_.work[works_ - 1];
     const SplitResults& results = arguments_.split_results;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -289,8 +290,8 @@ class ForwardConsumer {
     return Variant::kDropout ? dropout_gain(problem_.dropout.probability) : 1.f;
   }
   SDPA_DEVICE Site site() const {
-    const ForwardWork& work = shared_.work[works_];
-    return {{place(), work.head},
+    const auto& work = shared_.work[works_];
+    return {work.place(arguments_, 16 * warp_, step_.first_key),
             problem_,
             work.sequence,
             work.batch,
@@ -310,7 +311,10 @@ class ForwardConsumer {
   }
 
   SDPA_DEVICE void finish_softmax(float (&gain)[2]) {
-    const ForwardWork& work = shared_.work[works_ - 1];
+    const auto& work = shared_.work[works_ - 1];
+    if constexpr (Variant::kPacksHeads) {
+      return work.finish_softmax(arguments_, 16 * warp_, softmax_, gain);
+    }
     const float sink = problem_.sinks != nullptr ? problem_.sinks[work.head] : -tile::kInfinity;
     const tile::RowResult rows[2] = {softmax_.finish(0, sink), softmax_.finish(1, sink)};
     gain[0] = rows[0].gain * gain_of_kept();
@@ -327,7 +331,10 @@ class ForwardConsumer {
   }
 
   SDPA_DEVICE void store_output(const float (&gain)[2]) {
-    const ForwardWork& work = shared_.work[works_ - 1];
+    const auto& work = shared_.work[works_ - 1];
+    if constexpr (Variant::kPacksHeads) {
+      return work.template store_output<Element>(arguments_, 16 * warp_, 0, output_, gain);
+    }
     const RowTensor& out = arguments_.outputs.out;
     Element* first =
         out.row<Element>(work.batch, work.head, work.sequence.query_begin + finished_row(0));
@@ -339,7 +346,7 @@ class ForwardConsumer {
     }
   }
 
-  const ForwardArguments& arguments_;
+  const Arguments& arguments_;
   const Problem& problem_;
   const User& user_;
   ForwardShared<Config>& shared_;
@@ -362,7 +369,7 @@ class ForwardConsumer {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
-    flash_forward_kernel(const __grid_constant__ ForwardArguments arguments,
+    flash_forward_kernel(const __grid_constant__ typename Config::Arguments arguments,
                          const __grid_constant__ typename Config::User user) {
   static_assert(fits_shared_memory(Config::shared_bytes(), Config::kBlocks));
   stream_keys<ForwardConsumer, Config>(arguments, user);

@@ -11,6 +11,8 @@ template <class Config>
 class ForwardProducer {
   using Arguments = typename Config::Arguments;
   using Variant = typename Config::Variant;
+  using Work = typename Config::Work;
+  using Keys = typename Variant::Keys;
   static constexpr int kQueries = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
   // Otherwise the query's buffer is busy until the work before has started its last step.
@@ -21,28 +23,28 @@ class ForwardProducer {
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   SDPA_DEVICE void run() {
-    const WorkQueue& queue = arguments_.queue;
-    for (uint32_t work_index = blockIdx.x; work_index < queue.schedule.size();
-         work_index = next_work_index(queue, work_index)) {
-      const auto [batch, head, tile, batch_head] = queue.schedule.position(work_index);
-      const ForwardWork work{batch, head, tile * kQueries, sequence_of(problem_, batch)};
-      if (work.first_query < work.sequence.query_length) produce(work);
+    Work::template for_each<Config>(arguments_, [&](const Work& work) { produce(work); });
+    if constexpr (Config::kLoaders > 0) {
+      request({.rows = {.batch = -1}});
+    } else {
+      if (!Config::kForGradient && steps_ > 0) load_value(steps_ - 1, delayed_value_);
     }
-    if (!Config::kForGradient && steps_ > 0) load_value(steps_ - 1, delayed_value_);
     shared_.query_ring.fill(works_, 0,
                             [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
     if constexpr (Variant::kAnyMask) ptx::finish_copies();  // Of the mask.
   }
 
  private:
-  SDPA_DEVICE void produce(const ForwardWork& work) {
+  SDPA_DEVICE void produce(const Work& work) {
     const Sequence& sequence = work.sequence;
-    const Interval queries{work.first_query, work.first_query + kQueries};
+    const Interval queries = work.queries_in(arguments_, 0, kQueries);
     if constexpr (kQueryIsFreeEarly) load_query(work);
-    if (ptx::elect_one()) prefetch(work);
+    if (!Variant::kPacksHeads && ptx::elect_one()) prefetch(work);
 
-    const Interval seen = tiles_covering(sequence.keys_seen_by(queries), kKeys);
-    const Interval tiles = split_of(seen, blockIdx.y, arguments_.splits);
+    const int lead = work.key_lead(kKeys);
+    const Interval seen = sequence.keys_seen_by(queries);
+    const Interval tiles =
+        work.share_of(arguments_, tiles_covering({seen.begin + lead, seen.end + lead}, kKeys));
     const auto tile_at = [&](int index) {
       return Variant::kLastKeysFirst ? tiles.begin + tiles.end - 1 - index : index;
     };
@@ -57,7 +59,7 @@ class ForwardProducer {
     };
     Visit visit = next_visit();
     // Queries that see nothing visit a tile past the last key, which loads as zeros and is hidden.
-    if (!visit) visit = {ceil_div(sequence.key_length, kKeys), false};
+    if (!visit) visit = {ceil_div(sequence.key_length + lead, kKeys), false};
     for (bool first = true; visit; first = false) {
       const Visit following = next_visit();
       load_step(work, visit, !following);
@@ -66,13 +68,13 @@ class ForwardProducer {
     }
   }
 
-  SDPA_DEVICE static RowRange query_rows(const ForwardWork& work) {
+  SDPA_DEVICE static RowRange query_rows(const Work& work) {
     return {work.batch, work.head, work.sequence.query_begin + work.first_query,
             work.sequence.query_length - work.first_query};
   }
 
   // What is needed later, into the L2 cache.
-  SDPA_DEVICE void prefetch(const ForwardWork& work) const {
+  SDPA_DEVICE void prefetch(const Work& work) const {
     const RowRange rows = query_rows(work);
     if constexpr (!kQueryIsFreeEarly) Config::QueryTile::prefetch(arguments_.query, rows);
     if constexpr (Config::kForGradient) {
@@ -84,15 +86,21 @@ class ForwardProducer {
     }
   }
 
-  SDPA_DEVICE void load_query(const ForwardWork& work) {
+  SDPA_DEVICE void load_query(const Work& work) {
     int bytes = Config::QueryTile::bytes_of(arguments_.query);
     if constexpr (Config::kForGradient) bytes += Config::GradOutTile::bytes_of(arguments_.grad_out);
+    if constexpr (Variant::kPacksHeads) bytes = bytes / kQueries * arguments_.list.packing.rows();
     shared_.query_ring.fill(works_, bytes, [&](int stage, ptx::Barrier& full) {
-      shared_.query[stage].load(arguments_.query, query_rows(work), full);
+      if constexpr (Variant::kPacksHeads) {
+        shared_.query[stage].load_packed(arguments_.query, query_rows(work),
+                                         arguments_.list.packing.queries.value(), full);
+      } else {
+        shared_.query[stage].load(arguments_.query, query_rows(work), full);
+      }
       if constexpr (Config::kForGradient) {
         shared_.grad_out[stage].load(arguments_.grad_out, query_rows(work), full);
       }
-      ForwardWork& published = shared_.work[works_];
+      Work& published = shared_.work[works_];
       published = work;
       if (Variant::drops(problem_)) {
         published.dropout = dropout_stream(problem_.dropout, work.batch, work.head);
@@ -101,27 +109,43 @@ class ForwardProducer {
     ++works_;
   }
 
-  // A forward's step multiplies by its own keys and by the values of the step before, so the loads
-  // go in that order too: none waits for a buffer that frees later than its own.
-  SDPA_DEVICE void load_step(const ForwardWork& work, Visit visit, bool last) {
+  SDPA_DEVICE void load_step(const Work& work, Visit visit, bool last) {
     const Sequence& sequence = work.sequence;
-    const Interval keys{visit.index * kKeys, (visit.index + 1) * kKeys};
+    int first_key = visit.index * kKeys;
+    if constexpr (Variant::kPacksHeads) first_key = greater(first_key - work.key_lead(kKeys), 0);
+    const Interval keys{first_key, first_key + kKeys};
     const auto flags =
         StepFlags::of<Config::kWarpgroups>(visit, last, arguments_.mask, [&](int warpgroup) {
-          const int first_query = work.first_query + warpgroup * kWarpgroupRows;
-          return sequence.sees_all({first_query, first_query + kWarpgroupRows}, keys);
+          const int first_row = warpgroup / Config::kSlices * kWarpgroupRows;
+          return sequence.sees_all(work.queries_in(arguments_, first_row, kWarpgroupRows), keys);
         });
     const RowRange rows =
-        Variant::Keys::rows(sequence, work.batch, work.head / arguments_.group_size, keys.begin);
+        Keys::rows(sequence, work.batch, work.head / arguments_.group_size, keys.begin);
+    if constexpr (Config::kLoaders > 0) {
+      Keys::prefetch(problem_, rows);
+      request({rows, {keys.begin, flags}});
+    } else {
+      load_tiles(work, rows, {keys.begin, flags});
+    }
+    ++steps_;
+  }
+
+  SDPA_DEVICE void request(const TileRequest& tile) {
+    shared_.request_ring.fill(steps_, 0, [&](int stage, auto&) { shared_.request[stage] = tile; });
+  }
+
+  // A forward's step multiplies by its own keys and by the values of the step before, so the loads
+  // go in that order too: none waits for a buffer that frees later than its own.
+  SDPA_DEVICE void load_tiles(const Work& work, const RowRange& rows, ForwardStep step) {
     shared_.key_ring.fill(steps_, Config::KeyTile::bytes_of(arguments_.key),
                           [&](int stage, ptx::Barrier& full) {
                             shared_.key[stage].load(arguments_.key, rows, full);
-                            shared_.step[stage] = {keys.begin, flags};
+                            shared_.step[stage] = step;
                           });
     if constexpr (Variant::kMask) {
-      if (visit.partial && arguments_.mask.pipelined()) {
+      if (step.flags.partial() && arguments_.mask.pipelined()) {
         shared_.mask[masks_].load(shared_.mask_ring, masks_, arguments_.mask, problem_.mask,
-                                  {query_rows(work), {keys.begin, sequence.key_length}});
+                                  {query_rows(work), {step.first_key, work.sequence.key_length}});
         ++masks_;
       }
     }
@@ -131,7 +155,6 @@ class ForwardProducer {
       if (steps_ > 0) load_value(steps_ - 1, delayed_value_);
       delayed_value_ = rows;
     }
-    ++steps_;
   }
 
   SDPA_DEVICE void load_value(uint32_t step, const RowRange& rows) {

@@ -9,10 +9,11 @@ namespace sdpa_ext::flash {
 // Consumer warpgroups come first and the producer warp last. With several consumers, the producer
 // has a warpgroup to itself, in order to give them its registers. With one, several blocks share
 // a multiprocessor instead.
-template <int kWarpgroups, bool kLeanProducer>
+template <int kWarpgroups, bool kLeanProducer, int kLeastAssistants = 1>
 struct Roles {
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
-  static constexpr int kThreads = 128 * kWarpgroups + (kWarpgroups > 1 ? 128 : 32);
+  static constexpr int kThreads =
+      128 * kWarpgroups + (kWarpgroups > 1 ? 128 : 32 * kLeastAssistants);
   static constexpr int kProducerRegisters = kWarpgroups > 2 ? 32 : kLeanProducer ? 24 : 40;
   static constexpr int kRegistersAtLaunch = 512 / (kWarpgroups + 1) / 8 * 8;
   static constexpr int kConsumerRegisters =

@@ -71,6 +71,23 @@ struct alignas(1024) SharedTile {
                    ptx::load_box(address() + atom * kAtomBytes, box, at, barrier);
                  });
   }
+  // To the rows from `first_row` on, through a map whose boxes have `height` rows.
+  SDPA_DEVICE void load_part(const TensorMap& map, const RowRange& rows, int first_row, int height,
+                             ptx::Barrier& barrier, ptx::CachePolicy policy) {
+    const auto load = [&](int atom, const ptx::TensorDescriptor& box, const ptx::Coordinates& at) {
+      ptx::load_box(address() + atom * kAtomBytes + first_row * kAtomRowBytes, box, at, barrier,
+                    policy);
+    };
+    for_each_box(map, rows, 0, load, height);
+  }
+  // Several heads of each of `queries` rows, through a map that packs them.
+  SDPA_DEVICE void load_packed(const TensorMap& map, const RowRange& rows, int queries,
+                               ptx::Barrier& barrier) {
+    const auto load = [&](int atom, const ptx::TensorDescriptor& box, const ptx::Coordinates& at) {
+      ptx::load_deep_box(address() + atom * kAtomBytes, box, at, barrier);
+    };
+    for_each_box(map, rows, 0, load, queries);
+  }
   SDPA_DEVICE static void prefetch(const TensorMap& map, const RowRange& rows) {
     for_each_box(map, rows, 0,
                  [](int, const ptx::TensorDescriptor& box, const ptx::Coordinates& at) {
@@ -124,19 +141,19 @@ struct alignas(1024) SharedTile {
  private:
   template <class Visitor>
   SDPA_DEVICE static void for_each_box(const TensorMap& map, const RowRange& rows, int first_atom,
-                                       Visitor visit) {
+                                       Visitor visit, int height = kRows) {
 #pragma unroll
     for (int atom = 0; atom < kAtoms; ++atom) {
       const int index = first_atom + atom;
       if (index * kAtomRowBytes >= map.row_bytes) break;
       visit(atom, index < map.whole_atoms ? map.whole : map.narrow,
-            corner(map, rows, index * kAtomColumns));
+            corner(map, rows, index * kAtomColumns, height));
     }
   }
 
-  SDPA_DEVICE static ptx::Coordinates corner(const TensorMap& map, const RowRange& rows,
-                                             int column) {
-    const int absent = kRows - clamp(rows.count, 0, kRows);
+  SDPA_DEVICE static ptx::Coordinates corner(const TensorMap& map, const RowRange& rows, int column,
+                                             int height = kRows) {
+    const int absent = height - clamp(rows.count, 0, height);
     const int64_t window = rows.batch * map.batch_stride + rows.head * map.head_stride +
                            (rows.first - absent) * map.row_stride;
     return {{column, absent, static_cast<int>(window & ((1 << TensorMap::kLowBits) - 1)),
@@ -144,13 +161,18 @@ struct alignas(1024) SharedTile {
   }
 };
 
-// Loads leave alone the columns past a head dim, which the products read. The whole block calls
-// this.
+// The whole block calls these two.
+template <class Config>
+SDPA_DEVICE void clear_tiles(void* tiles, int bytes) {
+  for (int i = threadIdx.x; i < bytes / 16; i += Config::Warps::kThreads)
+    static_cast<uint4*>(tiles)[i] = {};
+}
+
+// Loads leave alone the columns past a head dim, which the products read.
 template <class Config>
 SDPA_DEVICE void clear_tiles_if_padded(const Problem& problem, void* tiles, int bytes) {
   if (problem.head_dim == Config::kHeadDim && problem.value_dim == Config::kValueDim) return;
-  for (int i = threadIdx.x; i < bytes / 16; i += Config::Warps::kThreads)
-    static_cast<uint4*>(tiles)[i] = {};
+  clear_tiles<Config>(tiles, bytes);
 }
 
 // Starts sum (+)= a * b, over kDepth, as one commit. The result is there after finish_product.
