@@ -1,4 +1,4 @@
-"""Generation from a paged cache, beside the same keys packed, and FlashAttention-3."""
+"""Generation from a paged cache, beside packed keys, batch invariance and FlashAttention-3."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 import sdpa_ext
 from benchmarks import timing
 from benchmarks.flash_attention import fa3_ops
-from benchmarks.results import FA3, OURS, UNPAGED, Measurement
+from benchmarks.results import FA3, INVARIANT, OURS, UNPAGED, Measurement
 from benchmarks.runner import Settings, checked, describe_error, fill_in_times
 from sdpa_ext._measure import peak_mebibytes, relative_error
 
@@ -92,9 +92,14 @@ def measure_paged(case: PagedCase, settings: Settings) -> dict[str, Measurement]
             backend=settings.backend,
         )
 
+    def invariant() -> Tensor:
+        with sdpa_ext.sdpa_kernel(batch_invariant=True):
+            return ours(caches[0], caches[1], paged=True)
+
     calls: dict[str, Callable[[], Tensor]] = {
         OURS: lambda: ours(caches[0], caches[1], paged=True),
         UNPAGED: lambda: ours(key, value, paged=False),
+        INVARIANT: invariant,
     }
     if FA3 in settings.contenders:
         options = {"cu_seqlens_q": cu_seq_q, "seqused_k": lengths, "max_seqlen_q": max_q}

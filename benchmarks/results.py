@@ -11,11 +11,11 @@ OURS, FLEX = "ours", "flex"
 TWIN = "is_causal"  # Ours too, with the option where a flex case has a mod.
 DIRECT = "direct"  # Our kernel called by name, where OURS reaches it through PyTorch.
 UNPAGED = "unpaged"  # Ours on the same keys, packed.
-FIRST_ORDER = (
-    "first-order"  # Our plain forward beside a JVP, and our step beside a second derivative.
-)
+INVARIANT = "invariant"  # Ours with batch_invariant=True.
+FIRST_ORDER = "first-order"  # Our plain forward beside a JVP, or step beside a second derivative.
 FA3, FA4 = "fa3", "fa4"
-BASELINES = (FLEX, FA3, FA4, DIRECT, UNPAGED, FIRST_ORDER)  # Beside stock, where a case has them.
+# Beside stock, where a case has them.
+BASELINES = (FLEX, FA3, FA4, DIRECT, UNPAGED, INVARIANT, FIRST_ORDER)
 STOCK = "stock"  # For each figure, the fastest of PyTorch's own backends.
 FUSED = ("cudnn", "flash", "efficient")
 PHASES = ("forward", "step")

@@ -21,9 +21,7 @@ ROUNDS = 3
 SAMPLES_PER_ROUND = 7
 PAUSE_SECONDS = 0.02  # Lets the clocks recover, so that no contender pays for another's heat.
 SUSTAINED_MILLISECONDS = 1400
-CALLS_PER_EAGER_SAMPLE = (
-    10  # In a row, as in a model, so that the host may run ahead of the device.
-)
+CALLS_PER_EAGER_SAMPLE = 10  # In a row, as in a model, so that the host may run ahead.
 CALLS_PER_HOST_SAMPLE = 50  # Few enough that the launch queue never fills.
 
 
