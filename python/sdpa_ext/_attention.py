@@ -141,7 +141,8 @@ def varlen_attention(
     """
     check_backend(backend)
     max_q, max_k = _number(max_q), _number(max_k)
-    if (cu_seq_k is None) == (block_table is None):
+    places = cu_seq_k if block_table is None else block_table
+    if places is None or (cu_seq_k is not None and block_table is not None):
         raise ValueError("sdpa_ext: give either cu_seq_k or block_table, and None for the other")
     attend = torch.ops.sdpa_ext.varlen_attention.default if block_table is None else _paged.attend
     out, lse = attend(
@@ -149,7 +150,7 @@ def varlen_attention(
         key,
         value,
         cu_seq_q,
-        cu_seq_k if block_table is None else block_table,
+        places,
         max_q,
         max_k,
         dropout_p=dropout_p,
