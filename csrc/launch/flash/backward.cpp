@@ -209,18 +209,18 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
 
   const MaskTabulation tabulation(problem, context);
   const FlashBackwardRow& row = choose_backward_row(problem, gradients, ordered, context);
-  BackwardArguments arguments{
-      .query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, row.queries),
-      .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, row.keys),
-      .value = make_tensor_map(problem.value, problem.dtype, problem.value_dim, row.keys),
-      .grad_out = make_tensor_map(gradients.out, problem.dtype, problem.value_dim, row.queries),
-      .grad_key = make_tensor_map(gradients.key, problem.dtype, problem.head_dim, 64),
-      .grad_value = make_tensor_map(gradients.value, problem.dtype, problem.value_dim, 64),
-      .mask = prepare_mask(problem, row.key.variant, row.queries, context),
-      .problem = problem,
-      .outputs = outputs,
-      .gradients = gradients,
-      .group_size = Divisor(problem.group_size())};
+  const auto map_of = [&](const RowTensor& tensor, int columns, int rows) {
+    return make_tensor_map(tensor, problem.dtype, columns, rows);
+  };
+  BackwardArguments arguments{{problem, outputs, gradients}};
+  arguments.group_size = Divisor(problem.group_size());
+  arguments.query = map_of(problem.query, problem.head_dim, row.queries);
+  arguments.key = map_of(problem.key, problem.head_dim, row.keys);
+  arguments.value = map_of(problem.value, problem.value_dim, row.keys);
+  arguments.grad_out = map_of(gradients.out, problem.value_dim, row.queries);
+  arguments.grad_key = map_of(gradients.key, problem.head_dim, 64);
+  arguments.grad_value = map_of(gradients.value, problem.value_dim, 64);
+  arguments.mask = prepare_mask(problem, row.key.variant, row.queries, context);
   const MaskSource& mask = arguments.mask;
   const int key_tiles = ceil_div(problem.key_length, row.keys);
   const int resident_blocks = context.hardware.multiprocessors * row.blocks_per_sm;

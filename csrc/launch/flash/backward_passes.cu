@@ -39,7 +39,7 @@ void postprocess_rows(const Problem& problem, const RowTensor& accumulator, cons
 
 }  // namespace
 
-void preprocess_backward(const BackwardArguments& arguments, Counters counters,
+void preprocess_backward(const ProcessArguments& arguments, Counters counters,
                          const cuda::Context& context) {
   cuda::with_element(arguments.problem.dtype, [&]<class Element>() {
     cuda::launch<preprocess_kernel<Element>>(

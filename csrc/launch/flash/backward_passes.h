@@ -11,7 +11,7 @@ namespace sdpa_ext::flash {
 constexpr int kMostPasses = 3;
 
 // Zeroes the counters, and preprocesses the query tiles that the main kernel will not.
-void preprocess_backward(const BackwardArguments&, Counters, const cuda::Context&);
+void preprocess_backward(const ProcessArguments&, Counters, const cuda::Context&);
 
 // In its place, for a row that has this kernel: computes dQ and the LSE and delta.
 void run_grad_query_pass(const cuda::FlashBackwardRow&, const BackwardArguments&,

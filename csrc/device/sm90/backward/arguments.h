@@ -91,20 +91,24 @@ struct Counters {
   int size;
 };
 
-struct BackwardArguments {
-  TensorMap query, key, value, grad_out, grad_key, grad_value;
-  TensorMap grad_mask;  // For MaskGradientRoute::Rows.
-  MaskSource mask;
+// All that the preprocess and the postprocess need, which spares their launches the tensor maps.
+struct ProcessArguments {
   Problem problem;
   Outputs outputs;
   Gradients gradients;
   QueryBlocks blocks;
   ProcessQueue processing;
+  WorkQueue queue;
+};
+
+struct BackwardArguments : ProcessArguments {
   MaskGradient mask_gradient;
   Divisor group_size;
   Splits splits;
   TurnWords turns;
-  WorkQueue queue;
+  TensorMap query, key, value, grad_out, grad_key, grad_value;
+  TensorMap grad_mask;  // For MaskGradientRoute::Rows.
+  MaskSource mask;
 };
 
 // Of dQ's own pass, which runs on the forward's producer.

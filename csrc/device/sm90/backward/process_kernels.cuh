@@ -15,7 +15,7 @@ SDPA_DEVICE WarpTeam whole_block() { return {static_cast<int>(threadIdx.x / 32),
 // so each finds in the L2 cache what the one before it touched last.
 template <class Element>
 __global__ void __launch_bounds__(kPassThreads)
-    preprocess_kernel(const __grid_constant__ BackwardArguments arguments, Counters counters) {
+    preprocess_kernel(const __grid_constant__ ProcessArguments arguments, Counters counters) {
   ptx::allow_next_kernel();
   for (int i = blockIdx.x * kPassThreads + threadIdx.x; i < counters.size;
        i += gridDim.x * kPassThreads) {
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kPassThreads)
 
 template <class Element>
 __global__ void __launch_bounds__(kPassThreads)
-    postprocess_query_kernel(const __grid_constant__ BackwardArguments arguments) {
+    postprocess_query_kernel(const __grid_constant__ ProcessArguments arguments) {
   ptx::wait_for_previous_kernel();
   const ProcessQueue& processing = arguments.processing;
   for (int number = processing.tiles - 1 - blockIdx.x; number >= 0; number -= gridDim.x) {

@@ -38,7 +38,7 @@ template <class Element>
 class QueryTilePass {
  public:
   // Tiles are numbered one (batch, head) after another, in the schedule's order.
-  SDPA_DEVICE QueryTilePass(const BackwardArguments& arguments, uint32_t number)
+  SDPA_DEVICE QueryTilePass(const ProcessArguments& arguments, uint32_t number)
       : arguments_(arguments), problem_(arguments.problem), blocks_(arguments.blocks) {
     const Divisor& per_batch_head = arguments.processing.tiles_per_batch_head;
     const WorkPosition position =
@@ -141,7 +141,7 @@ class QueryTilePass {
     return tensor.row<Element>(batch_, head_, first_row_ + query);
   }
 
-  const BackwardArguments& arguments_;
+  const ProcessArguments& arguments_;
   const Problem& problem_;
   const QueryBlocks& blocks_;
   int batch_, head_, block_, first_row_, rows_;
