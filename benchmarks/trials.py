@@ -69,7 +69,7 @@ def _work(trials: list[Trial], results: Connection) -> None:
         for trial in same_case:
             variable = f"SDPA_EXT_{trial.direction.upper()}_ROW"
             os.environ[variable] = str(trial.index)
-            with contenders.scope(OURS, "flash"):
+            with contenders.scope(OURS, "flash", case):
                 # A kernel for dropout is checked with so little of it that no weight is dropped.
                 errors = reference.errors(inputs.run(without_dropout))
                 wrong = [name for name, error in errors.items() if error > TOLERANCE[case.dtype]]

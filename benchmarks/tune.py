@@ -23,9 +23,10 @@ ROOT = Path(__file__).parents[1]
 TABLE = ROOT / "csrc/plan/tuning.txt"
 sys.path.append(str(ROOT / "cmake"))
 
-from tuning_table import DTYPES, TRAITS, Key, Row, merge_rows, read_rows, read_text  # noqa: E402
+from tuning_table import DTYPES, PACKED_VARIANTS, TRAITS, Key, Row, merge_rows, read_rows, read_text  # noqa: E402
 
 TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+MASKS = {"bits": "random", "bias": "learned", "general": "learned"}
 SOURCE_SUFFIXES = (".cmake", ".cpp", ".cu", ".cuh", ".h", ".in", ".py")
 # A candidate must beat the present row by more than timings vary.
 LEAST_GAIN = 1.01
@@ -66,6 +67,7 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
         for other in table_keys | {key}
         if family(other) == family(key)
     }
+    packs = key.variant in PACKED_VARIANTS
     cases = []
     for queries, keys, traits in SAMPLES:
         weights = {
@@ -83,13 +85,17 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
                     (batch, heads, queries, key.head_dim),
                     TORCH_DTYPES[timed_dtype(key)],
                     causal=causal,
-                    mask="learned" if key.variant in ("bias", "general") else None,
+                    mask=MASKS.get(key.variant),
                     dropout=0.1 * (key.variant == "dropout"),
-                    softcap=30.0 if key.variant == "softcap" else None,
+                    softcap=30.0 if key.variant.endswith(("softcap", "_general")) else None,
                     alibi=key.variant == "alibi",
                     mod="softcap" if key.variant == "mod" else None,
                     keys=keys,
                     value_dim=key.value_dim,
+                    value_in_key=key.variant.startswith("latent"),
+                    kv_heads=1 if packs else None,
+                    backward=not packs,
+                    batch_invariant=packs,  # Such a call always packs heads.
                 )
             )
     return cases

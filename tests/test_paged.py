@@ -183,6 +183,21 @@ def test_one_graph_serves_all_lengths_and_still_checks_the_table(way):
         traced(lengths, with_entry(table, (0, 1), -1))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_only_ops_that_last(strict):
+    given = paginate(packed("cuda", "decode"), 16)
+
+    class Decode(torch.nn.Module):
+        def forward(self, query):
+            return sdpa_ext.varlen_attention(**given | {"query": query})
+
+    program = torch.export.export(Decode(), (given["query"],), strict=strict)
+    ours = {str(node.target) for node in program.graph.nodes if "sdpa_ext" in str(node.target)}
+    assert ours == {"sdpa_ext.varlen_attention.default"}
+    torch.testing.assert_close(program.module()(given["query"]), Decode()(given["query"]))
+
+
 def test_lengths_and_tables_may_be_mapped_and_are_still_checked():
     given = paginate(packed("cpu", "decode"), 16)
 

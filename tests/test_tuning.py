@@ -14,7 +14,15 @@ from benchmarks.runner import Settings, measure_case
 
 # isort: split
 # benchmarks.tune has put this module's folder on the path.
-from tuning_table import FLASH_KERNELS, SM80_KERNELS, VARIANTS, merge_rows, parse_row, read_rows
+from tuning_table import (
+    FLASH_KERNELS,
+    PACKED_VARIANTS,
+    SM80_KERNELS,
+    VARIANTS,
+    merge_rows,
+    parse_row,
+    read_rows,
+)
 
 TABLE = tune.TABLE
 GENERATOR = [sys.executable, "-B", tune.ROOT / "cmake/generate_kernels.py"]
@@ -145,11 +153,20 @@ def test_a_variant_is_timed_on_problems_with_its_option(variant):
     key = replace(row("few_keys").key, variant=variant)
     case = tune.sample_cases(key, {key})[0]
     options = {name for name in ("alibi", "softcap", "dropout", "mod", "mask") if vars(case)[name]}
-    assert options == {"plain": set(), "bias": {"mask"}, "general": {"mask"}}.get(
-        variant, {variant}
-    )
+    others = {"plain": set(), "bits": {"mask"}, "bias": {"mask"}, "general": {"mask"}}
+    assert options == others.get(variant, {variant})
     settings = Settings(torch.device("cpu"), [OURS], rounds=1)
     assert measure_case(case.tiny(), settings)[OURS].failure is None
+
+
+@pytest.mark.parametrize("variant", PACKED_VARIANTS)
+def test_a_row_that_packs_heads_is_timed_on_calls_that_must(variant):
+    key = next(each.key for each in read_rows(TABLE) if each.key.variant == variant)
+    cases = tune.sample_cases(key, {key})
+    assert all(case.batch_invariant and not case.backward for case in cases)
+    assert all(case.value_in_key == (key.head_dim > 256) for case in cases)
+    settings = Settings(torch.device("cpu"), [OURS], rounds=1)
+    assert measure_case(cases[0].tiny(), settings)[OURS].failure is None
 
 
 def test_kernels_are_counted_by_direction_and_dtype():

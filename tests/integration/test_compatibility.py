@@ -73,7 +73,7 @@ TANGENT_SCHEMAS = {
     ),
 }
 PINNED = SCHEMAS | FLEX_SCHEMAS | TANGENT_SCHEMAS
-NEVER_SAVED = {"_apply_mod", "_emit_mod", "_explain"}
+NEVER_SAVED = {"_apply_mod", "_emit_mod", "_explain", "_paged_attention"}
 
 
 def test_every_op_is_pinned():

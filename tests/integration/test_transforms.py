@@ -302,7 +302,7 @@ def test_jacobians(entry, transform, kernels):
 
 @pytest.mark.parametrize(
     "transforms",
-    itertools.product([func.jacrev, func.jacfwd], repeat=3),
+    list(itertools.product([func.jacrev, func.jacfwd], repeat=3)),
     ids=lambda each: "-".join(x.__name__ for x in each),
 )
 def test_third_derivatives_in_every_order_of_modes(transforms):
