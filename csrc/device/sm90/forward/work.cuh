@@ -20,7 +20,7 @@ struct ForwardWork {
 
   // Calls visit(work) on each of the block's tiles. The whole producer warp calls it.
   template <class Config, class Visitor>
-  SDPA_DEVICE static void for_each(const ForwardArguments& arguments, Visitor visit) {
+  SDPA_DEVICE static void for_each(const typename Config::Arguments& arguments, Visitor visit) {
     const WorkQueue& queue = arguments.queue;
     for (uint32_t work_index = blockIdx.x; work_index < queue.schedule.size();
          work_index = next_work_index(queue, work_index)) {
@@ -31,14 +31,14 @@ struct ForwardWork {
     }
   }
 
-  SDPA_DEVICE Interval queries_in(const ForwardArguments&, int first_row, int rows) const {
+  SDPA_DEVICE Interval queries_in(const auto& /*arguments*/, int first_row, int rows) const {
     return {first_query + first_row, first_query + first_row + rows};
   }
 
   // How far before key 0 the first tile of keys starts.
   SDPA_DEVICE int key_lead(int) const { return 0; }
 
-  SDPA_DEVICE Interval share_of(const ForwardArguments& arguments, Interval key_tiles) const {
+  SDPA_DEVICE Interval share_of(const auto& arguments, Interval key_tiles) const {
     return split_of(key_tiles, blockIdx.y, arguments.splits);
   }
 
