@@ -24,6 +24,12 @@ def judge_by_peers(result: Result, dtype: torch.dtype) -> None:
         result.contenders[OURS].failure = f"wrong: {ratio:.2f} times the peers' error in {name}"
 
 
+def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
+    """`rows @ shared`, with no copy of `shared` for each head of a group."""
+    stacked = rows.reshape(*shared.shape[:2], -1, rows.size(-1))
+    return (stacked @ shared).view(*rows.shape[:-1], -1)
+
+
 class Reference:
     """Float64 results for the first and last KV heads, over all batch entries and rows."""
 
@@ -54,8 +60,8 @@ class Reference:
         outs = []
         for start in range(0, queries, rows_at_once):
             rows = slice(start, min(start + rows_at_once, queries))
-            key, value = (leaves[name].repeat_interleave(self.group, 1) for name in names[1:3])
-            scores = (leaves["query"][:, :, rows] / math.sqrt(head_dim)) @ key.mT
+            query = leaves["query"][:, :, rows] / math.sqrt(head_dim)
+            scores = _grouped_product(query, leaves["key"].mT)
             row, column = positions[rows, None], positions[: case.key_length]
             if case.softcap:
                 scores = case.softcap * (scores / case.softcap).tanh()
@@ -75,7 +81,7 @@ class Reference:
                 scores = scores.where(visible, -math.inf)
             if case.causal:
                 scores = scores.where(column <= row, -math.inf)
-            out = scores.softmax(-1) @ value
+            out = _grouped_product(scores.softmax(-1), leaves["value"])
             if inputs.grad_out is not None:
                 out.backward(self.sample("out", inputs.grad_out[:, :, rows]).double())
             outs.append(out.detach())

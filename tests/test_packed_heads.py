@@ -45,7 +45,7 @@ def with_value_in_key(arguments):
     [
         *(CASE.but(dtype=dtype, head_dim=dim) for dtype in (BF16, FP16) for dim in (64, 128, 256)),
         *(CASE.but(head_dim=dim, softcap=3.0, alibi=True, sinks=True) for dim in (64, 128, 256)),
-        *(CASE.but(heads=heads, kv_heads=1, head_dim=64) for heads in (1, 7, 71, 160)),
+        *(CASE.but(heads=heads, kv_heads=1, head_dim=64) for heads in (1, 7)),
         CASE.but(heads=22, kv_heads=11, head_dim=40, value_dim=72),
         CASE.but(window=(700, 3), causal=False, sinks=True),
         CASE.but(causal=False, lower_right=False, scale=-0.1),
@@ -55,6 +55,14 @@ def with_value_in_key(arguments):
 def test_prefill_and_decoding_in_one_batch(kernel, case, multiprocessors):
     with limited_hardware(multiprocessors=multiprocessors):
         check_on_pages(kernel, case, MIXED)
+
+
+@pytest.mark.parametrize("multiprocessors", [0, 3], ids=["whole_gpu", "three_sms"])
+@pytest.mark.parametrize("heads", [71, 160])
+def test_a_group_as_large_as_a_tile(kernel, heads, multiprocessors):
+    case = CASE.but(heads=heads, kv_heads=1, head_dim=64)
+    with limited_hardware(multiprocessors=multiprocessors):
+        check_on_pages(kernel, case, ((9, 1, 0, 4, 3), (300, 3333, 5, 64, 0)))
 
 
 @pytest.mark.parametrize("page_size", [8, 24, 48, 64, 128, 384, 4096])
@@ -68,7 +76,7 @@ def test_page_sizes(kernel, page_size):
         ((1,), (40000,)),
         ((200,), (9000,)),
         ((1,) * 20, (20000, *range(0, 1900, 100))),
-        ((1, 40, 0) * 100, tuple(range(5, 1505, 5))),
+        ((1, 3, 0) * 100, (3000, *(length % 40 for length in range(297)), 2000, 7)),
     ],
     ids=["one_long", "chunk", "skewed", "more_sequences_than_threads"],
 )
@@ -116,7 +124,7 @@ def test_a_query_whose_heads_are_expanded(kernel):
     "case",
     [
         LATENT,
-        LATENT.but(dtype=FP16, heads=128, keys=2100),
+        LATENT.but(dtype=FP16, batch=2, heads=128, keys=900),
         LATENT.but(batch=1, keys=9000, sinks=True),
         LATENT.but(queries=37, heads=5, causal=True, lower_right=True, key_lengths=(700, 33, 0)),
         LATENT.but(queries=2, softcap=4.0, alibi=True, mask=Mask("bool", "padding", "B11S")),
