@@ -1,6 +1,7 @@
 """The project's own kernels, compiled by NVRTC from the headers that the package ships."""
 
 import contextlib
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from checking import check, noise_like, run
 from comparison import assert_accurate, assert_identical, results_of
 from families import EFFICIENT, FLASH, FLASH_PASSES, on
 from sdpa_ext._C import _testing
+from sdpa_ext.flex.tracing import Trace
 
 INCLUDE = Path(sdpa_ext.__file__).with_name("include")
 
@@ -47,6 +49,30 @@ def test_an_sm80_kernel_compiles(function):
         pytest.skip("sdpa_ext was built without its CUDA kernels")
     cubin, _, _ = _testing.compile_kernel(sources[0], "80")
     assert function.encode() in cubin and b"sdpa_ext_shared_memory\0" in cubin
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(f"flash_{name}_kernel" for name in ("forward", "backward", "grad_query")),
+        *(f"efficient_{name}_kernel" for name in ("forward", "query", "key_value")),
+        "decode_kernel",
+    ],
+)
+def test_a_kernel_compiles_with_a_mod(function):
+    sources = [source for source in _testing.kernel_sources() if function in source[0]]
+    if not sources:
+        pytest.skip(f"sdpa_ext was built without {function}")
+    query, table = torch.empty(1, 2, 256, 64, dtype=torch.float16), torch.empty(2, 256)
+    squash = (lambda s: s) if "grad_query" in function else torch.tanh  # That pass only adds.
+    trace = Trace(lambda s, b, h, i, j: squash(s) + table[h, j], lambda b, h, i, j: i >= j, query)
+    mod = trace.program, trace.captured, trace.integers, trace.reals
+    code, *_ = torch.ops.sdpa_ext._emit_mod(query, query, query, *mod, [], 0, 0, None, "flash", [0])
+    text, architecture = sources[0]
+    text = re.sub(r"variant::\w+", "variant::WithUserMod<UserMod, 128, 128, 0, 0>", text)
+    text = text.replace("\n", f'\n#include "device/score/user_mods.cuh"\n{code}', 1)
+    cubin, _, _ = _testing.compile_kernel(text, architecture)
+    assert function.encode() in cubin and b"UserMod" in cubin
 
 
 REPEATABLE = [
