@@ -60,17 +60,17 @@ def test_a_thousand_steps_beside_a_busy_stream(kernel, case):
     matrix = torch.ones(2048, 2048, dtype=torch.bfloat16, device="cuda")
     product, busy = torch.empty_like(matrix), torch.cuda.Stream()
     busy.wait_stream(torch.cuda.current_stream())
-    differs = torch.zeros((), dtype=torch.bool, device="cuda")
     with deterministic_algorithms(), assert_launches("forward", "backward", among=("flash",)):
         first = run(kernel, arguments)
         grad_out = noise_like(first["out"])
+        changes = {name: torch.zeros((), dtype=torch.int64, device="cuda") for name in first}
         for _ in range(1000):
             with torch.cuda.stream(busy):
                 torch.mm(matrix, matrix, out=product)
             for name, result in results_of(*kernel.attend(arguments), arguments, grad_out).items():
-                differs |= (result != first[name]).any()
+                changes[name] += (result != first[name]).any()
     torch.cuda.synchronize()
-    assert not differs
+    assert not any(changes.values()), changes
 
 
 @on(FLASH)

@@ -21,17 +21,6 @@ SDPA_DEVICE uint32_t load_acquiring(const uint32_t* counter) {
   return count;
 }
 
-// These two order nothing else, and so wait for nothing else.
-SDPA_DEVICE void store_relaxed(uint32_t* word, uint32_t value) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
-}
-
-SDPA_DEVICE uint32_t load_relaxed(const uint32_t* word) {
-  uint32_t value;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-  return value;
-}
-
 // Orders the writes to global memory that this thread has seen before its later TMA operations.
 SDPA_DEVICE void fence_for_async_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");

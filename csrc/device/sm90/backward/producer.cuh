@@ -182,7 +182,9 @@ class BackwardProducer {
     const RowRange rows = query_rows(work, head, tile);
     const int block = arguments_.blocks.index(problem_, work.sequence, work.batch, head, tile);
     const bool ordered = Config::kGradQuery && arguments_.turns.of_queries != nullptr;
-    const Turn turn = ordered ? turn_at(work, head, queries) : Turn{};
+    Turn turn{};
+    if (ordered) [[unlikely]]
+      turn = turn_at(work, head, queries);
 
     const int bytes = Config::QueryTile::bytes_of(arguments_.query) + sizeof(Loaded);
     shared_.query_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {

@@ -36,14 +36,15 @@ class StoreWarp {
         return;
       }
       uint32_t* const word = turn_word(staged);
-      if (word != nullptr && warpgroup == 0) turn_of(staged).wait(word);
+      if (word != nullptr && warpgroup == 0) [[unlikely]]
+        turn_of(staged).wait(word);
       if constexpr (Config::kStaging) deliver(staged, warpgroup);
       ptx::commit_stores();
       ptx::wait_for_sources_read<1>();
       if (draining) empty(visit - 1).arrive();
       draining = true;
       if (warpgroup != kWarpgroups - 1) continue;
-      if (word != nullptr) {
+      if (word != nullptr) [[unlikely]] {
         const Turn turn = turn_of(staged);
         ptx::wait_for_sources_read<0>();
         empty(visit).arrive();

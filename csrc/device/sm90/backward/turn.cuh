@@ -14,24 +14,25 @@ struct alignas(8) Turn {
   uint32_t after;  // 0 for the first.
   uint32_t own;
 
-  // These two are for one thread that adds by TMA, and has waited for its additions to end. They
-  // are made in the L2 cache, where the word is too, so they need no fence: one would halve its
-  // pace.
+  // These two are for one thread that adds by TMA. Waiting for its additions to end shows them only
+  // to itself, so the word still needs its release and acquire.
   SDPA_DEVICE void wait(const uint32_t* word) const {
-    while (after != 0 && ptx::load_relaxed(word) != after) {
+    if (after == 0) return;
+    while (ptx::load_acquiring(word) != after) {
     }
+    ptx::fence_for_async_global();
   }
-  SDPA_DEVICE void pass(uint32_t* word) const { ptx::store_relaxed(word, own); }
+  SDPA_DEVICE void pass(uint32_t* word) const { ptx::store_releasing(word, own); }
 
   // For a whole warp that adds from registers. With no word, there is no order.
   template <class Add>
   SDPA_DEVICE void take(uint32_t* word, Add add) const {
-    if (word != nullptr) {
+    if (word != nullptr) [[unlikely]] {
       while (!__all_sync(tile::kWholeWarp, ptx::load_acquiring(word) == after)) {
       }
     }
     add();
-    if (word != nullptr) {
+    if (word != nullptr) [[unlikely]] {
       __syncwarp();
       if (tile::lane() == 0) ptx::store_releasing(word, own);
     }
