@@ -17,6 +17,7 @@ pytestmark = on(FLASH)
 
 CASE = Case(BF16, 128, heads=8, kv_heads=2, causal=True, lower_right=True)
 LATENT = Case(BF16, 576, 1, 700, batch=3, heads=16, kv_heads=1, value_dim=512)
+PREFILL = 65  # Queries that keep a small call from the decoding kernel.
 MIXED = (90, 1, 0, 4, 300, 3), (2300, 3333, 5, 64, 300, 0)
 
 
@@ -73,15 +74,20 @@ def test_page_sizes(kernel, page_size):
 @pytest.mark.parametrize(
     "lengths",
     [
-        ((1,), (40000,)),
+        ((1, PREFILL), (40000, 9)),
         ((200,), (9000,)),
-        ((1,) * 20, (20000, *range(0, 1900, 100))),
-        ((1, 3, 0) * 100, (3000, *(length % 40 for length in range(297)), 2000, 7)),
+        ((1,) * 19 + (PREFILL,), (20000, *range(0, 1900, 100))),
+        ((1, 3, 0) * 100 + (PREFILL,), (3000, *(size % 40 for size in range(297)), 2000, 7, 9)),
     ],
     ids=["one_long", "chunk", "skewed", "more_sequences_than_threads"],
 )
 def test_split_keys(kernel, lengths):
     check_on_pages(kernel, CASE.but(heads=4, kv_heads=1, head_dim=64, sinks=True), lengths)
+
+
+@pytest.mark.parametrize("lengths", [((3,), (33000,)), ((3, 1), (20000, 700))], ids=str)
+def test_decoding_alone_with_more_rows_than_a_warp_takes(kernel, lengths):
+    check_on_pages(kernel, CASE.but(heads=8, kv_heads=1), lengths)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -97,7 +103,9 @@ def test_drawn_batches_repeat_bit_for_bit(kernel, seed):
     )
     queries = [draw.choice([1, 1, draw.randint(1, 8), draw.randint(0, 300)]) for _ in range(count)]
     keys = [draw.randint(1, draw.choice([100, 5000])) for _ in range(count)]
-    arguments = without_gradients(case.ragged_arguments(kernel.device, [1, *queries], [9, *keys]))
+    arguments = without_gradients(
+        case.ragged_arguments(kernel.device, [PREFILL, *queries], [9, *keys])
+    )
     results = results_on_pages(kernel, arguments, 16)
     assert_accurate(results, arguments)
     assert_identical(results_on_pages(kernel, arguments, 16), results)

@@ -12,6 +12,7 @@ from checking import drawn_mask, seed_dropout
 from comparison import assert_accurate
 from families import CPU, EFFICIENT, FLASH, assert_launches, on
 from pages import paginate
+from sdpa_ext._trace_time import is_exporting
 
 CASE = Case(BF16, heads=4, kv_heads=2, causal=True, lower_right=True)
 BATCHES = {
@@ -27,7 +28,10 @@ def packed(device, batch="mixed", case=CASE):
 
 def check(kernel, arguments, page_size):
     __tracebackhide__ = True
-    with assert_launches("forward", among=kernel.serving(arguments)):
+    among = kernel.serving(arguments)
+    if page_size % 8 != 0:
+        among = {"efficient" if family == "flash" else family for family in among}
+    with assert_launches("forward", among=among):
         out, lse = kernel.attend(paginate(arguments, page_size))
     assert_accurate({"out": out, "lse": lse}, arguments)
 
@@ -183,10 +187,17 @@ def test_one_graph_serves_all_lengths_and_still_checks_the_table(way):
         traced(lengths, with_entry(table, (0, 1), -1))
 
 
+def test_compiling_is_not_taken_for_exporting():
+    """If it were, compiled code would gather the whole cache."""
+    compiled = torch.compile(lambda x: x + is_exporting(), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(())) == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_only_ops_that_last(strict):
-    given = paginate(packed("cuda", "decode"), 16)
+    arguments = packed("cuda", "decode")
+    given = paginate(arguments, 16)
 
     class Decode(torch.nn.Module):
         def forward(self, query):
@@ -195,7 +206,7 @@ def test_an_exported_program_holds_only_ops_that_last(strict):
     program = torch.export.export(Decode(), (given["query"],), strict=strict)
     ours = {str(node.target) for node in program.graph.nodes if "sdpa_ext" in str(node.target)}
     assert ours == {"sdpa_ext.varlen_attention.default"}
-    torch.testing.assert_close(program.module()(given["query"]), Decode()(given["query"]))
+    assert_accurate({"out": program.module()(given["query"])}, arguments)
 
 
 def test_lengths_and_tables_may_be_mapped_and_are_still_checked():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _paged
+from ._trace_time import at_trace_time
 
 Backend = Literal["auto", "flash", "efficient"]
 Alignment = Literal["upper_left", "lower_right"]
@@ -28,6 +29,7 @@ def check_mask_class(mask: Any) -> None:
         )
 
 
+@at_trace_time
 def _is_understood(mask_class: type) -> bool:
     """A subclass with its own `__torch_function__` may mean something other than what it stores."""
     for cls in mask_class.__mro__:
@@ -37,10 +39,6 @@ def _is_understood(mask_class: type) -> bool:
         if "__torch_function__" in vars(cls):
             return vars(cls)["__torch_function__"] is torch._C._disabled_torch_function_impl
     return True
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_is_understood._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _number(bound: int | Tensor) -> int:

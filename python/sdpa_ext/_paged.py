@@ -14,6 +14,7 @@ from ._index_checks import (
     is_transformed,
     require,
 )
+from ._trace_time import is_exporting
 
 
 def attend(
@@ -51,7 +52,7 @@ def attend(
 
 def _reads_in_place(key: Tensor, value: Tensor) -> bool:
     """The op for that has no rule for transforms or tangents, and no place in a saved program."""
-    if not key.is_cuda or torch.compiler.is_exporting() or is_transformed():
+    if not key.is_cuda or is_exporting() or is_transformed():
         return False
     if forward_ad._current_level >= 0:
         return False

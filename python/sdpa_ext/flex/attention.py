@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _setting  # noqa: F401 (_C defines the ops)
+from .._trace_time import at_trace_time, is_exporting
 from . import block_mask as block_masks
 from .block_mask import NO_BLOCKS, Blocks
 from .tracing import Mod, Trace
@@ -153,13 +154,7 @@ def _check(
         block_masks.check_lengths(block_mask, queries[2], keys[2])
 
 
-def _at_trace_time(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
-    function._dynamo_marked_constant = True
-    return function
-
-
-@_at_trace_time
+@at_trace_time
 def _check_options(backend: str, *names: str) -> bool:
     options, backends = _known_options()
     if backend not in backends:
@@ -204,7 +199,7 @@ def _by_dynamo(
     if scale is None:
         torch._dynamo.mark_static(query, -1)
         scale = 1 / math.sqrt(max(query.size(-1), 1))
-    options = {DIRECT: not _is_exporting(), "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": return_max}
+    options = {DIRECT: not is_exporting(), "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": return_max}
     out, lse, max_scores = stock.flex_attention_hop(
         query,
         key,
@@ -217,12 +212,7 @@ def _by_dynamo(
     return out, lse * math.log(2), max_scores * math.log(2)
 
 
-@_at_trace_time
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()  # Traced by PyTorch 2.11's Dynamo, it is always True.
-
-
-@_at_trace_time
+@at_trace_time
 def _serve_higher_order_op() -> bool:
     from ..integrations import flex
 
