@@ -192,9 +192,10 @@ def test_output_too_large_for_memory(kernel, route):
 @on(*GPU_KERNELS)
 def test_running_out_of_memory_at_each_allocation(kernel):
     case = BIASED.but(batch=8, head_dim=128, queries=2048, keys=512, heads=8)
+    gc.collect()
+    torch.cuda.empty_cache()  # Or the inputs could pin a cached block with room for the whole call.
     arguments = case.arguments("cuda")
     grad_out = noise_like(arguments["query"])
-    gc.collect()
     torch.cuda.empty_cache()
     reserved, total = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1]
     failures, results = 0, None
