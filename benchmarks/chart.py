@@ -53,7 +53,7 @@ def draw(clusters: dict[str, list[Result]], title: str) -> Figure:
         Patch(label=label, color=color) for name, (label, color) in STYLES.items() if name in drawn
     ]
     figure.legend(
-        handles=legend, loc="outside lower center", ncols=min(len(legend), 5), frameon=False
+        handles=legend, loc="outside lower center", ncols=min(len(legend), 4), frameon=False
     )
     figure.supylabel("Speed over the fastest stock backend", size=10)
     figure.suptitle(title, size=11)
