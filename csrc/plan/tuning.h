@@ -7,6 +7,7 @@
 
 #include "device/problem/sequence.h"
 #include "plan/hardware.h"
+#include "plan/query_splits.h"
 
 namespace sdpa_ext {
 
@@ -77,9 +78,14 @@ inline Situation forward_situation(const Problem& problem, const Hardware& hardw
           .tiny = !small && is_narrow && problem.query_length <= 64};
 }
 
+// A small row's step covers half the keys in nearly the same time. So it serves only few steps, and
+// a group's heads multiply them: splitting the usual tiles then fills the chip better.
 inline Situation backward_situation(const Problem& problem, const Hardware& hardware) {
-  return {.small =
-              is_small(int64_t{problem.batch} * problem.kv_heads, problem.key_length, hardware)};
+  constexpr int kMostStepsOfASmallBlock = 32;
+  const int64_t batch_heads = int64_t{problem.batch} * problem.kv_heads;
+  if (!is_small(batch_heads, problem.key_length, hardware)) return {};
+  const int64_t steps = batch_heads * ceil_div(problem.key_length, 64) * most_steps(problem, 64);
+  return {.small = steps <= kMostStepsOfASmallBlock * hardware.multiprocessors};
 }
 
 inline int traits_of(const Problem& problem, const Situation& situation, int tile_keys) {

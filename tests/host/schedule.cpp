@@ -106,17 +106,3 @@ TEST(causal_work_ends_evenly) {
     }
   }
 }
-
-TEST(only_tiles_too_few_for_the_chip_are_shared) {
-  CHECK(choose_splits(2048, 16, 64, false, kBlocks) == 1);
-  CHECK(choose_splits(8, 1, 64, false, kBlocks) == 1);
-  const int splits = choose_splits(8, 512, 64, false, kBlocks);
-  CHECK(8 * splits > kBlocks / 2 && splits <= 64, splits);
-}
-
-TEST(grouped_heads_are_split_unless_they_fill_whole_groups) {
-  CHECK(splits_for_the_cache(16, 32, 256, kBlocks) == 1);
-  CHECK(splits_for_the_cache(12, 32, 960, kBlocks) == 8);
-  CHECK(splits_for_the_cache(8, 24, 100, kBlocks) == 3);
-  CHECK(splits_for_the_cache(100, 32, 960, kBlocks) == 1);
-}

@@ -120,6 +120,18 @@ TEST(rows_for_small_and_tiny_problems_outweigh_width) {
   CHECK(chosen(rows, problem_of(49, 49, 32, 32), VariantName::Plain, {.small = true}) == "tiny");
 }
 
+TEST(a_backward_is_small_by_its_steps_too) {
+  const auto small = [](int kv_heads, int group, int length) {
+    Problem problem = problem_of(length, length);
+    problem.kv_heads = kv_heads;
+    problem.heads = kv_heads * group;
+    return backward_situation(problem, {90, 132}).small;
+  };
+  CHECK(small(4, 1, 2048) && small(132, 1, 64) && small(8, 4, 300));
+  CHECK(!small(5, 1, 2048) && !small(133, 1, 64));
+  CHECK(!small(4, 2, 2048) && !small(2, 12, 2048) && !small(4, 11, 1396));
+}
+
 TEST(width_outweighs_other_traits) {
   const std::vector rows = {row("64", 64, 64), row("short 128", 128, 128, kShort)};
   CHECK(chosen(rows, problem_of(512, 512)) == "64");

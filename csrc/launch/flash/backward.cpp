@@ -7,6 +7,7 @@
 #include "launch/runtime.h"
 #include "launch/user_mod.h"
 #include "plan/dq_strategy.h"
+#include "plan/query_splits.h"
 
 namespace sdpa_ext::flash {
 namespace {
@@ -122,15 +123,13 @@ MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradi
   return plan;
 }
 
-Splits plan_splits(const Problem& problem, int tile_queries, int key_tiles, int resident_blocks,
-                   bool in_groups, cuda::Context& context) {
-  const int64_t steps =
-      int64_t{problem.group_size()} * ceil_div(problem.query_length, tile_queries);
-  const int batch_heads = checked_tile_count(int64_t{problem.batch} * problem.kv_heads);
-  int count = choose_splits(int64_t{batch_heads} * key_tiles, steps, tile_queries,
-                            problem.window.bounded(), resident_blocks);
-  if (in_groups && problem.group_size() > 1) {
-    count = greater(count, splits_for_the_cache(batch_heads, key_tiles, steps, resident_blocks));
+Splits plan_splits(const Problem& problem, const Workload& work, int tile_queries,
+                   int resident_blocks, cuda::Context& context) {
+  int count = choose_splits(problem, work.tiles, tile_queries, work.uneven, resident_blocks);
+  if (work.all_in_groups && problem.group_size() > 1) {
+    const int batch_heads = checked_tile_count(int64_t{work.batch} * work.heads);
+    const int64_t steps = most_steps(problem, tile_queries);
+    count = greater(count, splits_for_the_cache(batch_heads, work.tiles, steps, resident_blocks));
   }
   Splits splits{Divisor(count)};
   if (splits.count.value() == 1) return splits;
@@ -236,17 +235,17 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   }
   const bool in_groups =
       is_triangle(problem) && overflows_cache(problem, key_tiles, context.hardware);
-  arguments.splits =
-      plan_splits(problem, row.queries, key_tiles, resident_blocks, in_groups, context);
-  if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
-
   Workload work{.batch = problem.batch,
                 .heads = problem.kv_heads,
-                .tiles = key_tiles * arguments.splits.count.value(),
+                .tiles = key_tiles,
                 .uneven = tiles_are_uneven(problem, mask),
                 .last_tile_first = false,
                 .heads_outermost = batch_shares_bias(problem),
                 .all_in_groups = in_groups};
+  arguments.splits = plan_splits(problem, work, row.queries, resident_blocks, context);
+  work.tiles *= arguments.splits.count.value();
+  if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
+
   const int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
   if (arguments.turns.of_queries != nullptr) {
     work.least_in_group = heads_for_ordered_sums(typical_steps(problem, row.queries, row.keys),

@@ -8,6 +8,7 @@
 #include "launch/flash/planning.h"
 #include "launch/flash/tangent_splits.h"
 #include "launch/runtime.h"
+#include "plan/query_splits.h"
 #include "plan/tangent_plan.h"
 
 namespace sdpa_ext::flash {
@@ -116,10 +117,8 @@ void run_over_queries(const TangentRow& row, const Pass& pass, Arguments& argume
 int count_splits(const Problem& problem, const TangentTile& tile, const Workload& work,
                  const Hardware& hardware) {
   const int64_t tiles = int64_t{work.batch} * work.heads * work.tiles;
-  const int64_t steps =
-      int64_t{problem.group_size()} * ceil_div(problem.query_length, tile.queries);
   const int wanted =
-      choose_splits(tiles, steps, tile.queries, problem.window.bounded(), hardware.multiprocessors);
+      choose_splits(problem, work.tiles, tile.queries, work.uneven, hardware.multiprocessors);
   return clamp<int64_t>(4 * hardware.multiprocessors / tiles, 1, wanted);
 }
 
