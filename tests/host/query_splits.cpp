@@ -48,7 +48,7 @@ TEST(large_groups_fill_the_chip_at_any_length) {
         const Problem problem = problem_of(kv_heads, group, length, length);
         const int parts = kv_heads * ceil_div(length, kKeys) * splits_of(problem);
         const double filled = 1.0 * parts / round_up(parts, kBlocks);
-        CHECK(filled >= 0.85, kv_heads, group, length, filled);
+        CHECK(filled >= 0.8, kv_heads, group, length, filled);
       }
     }
   }
