@@ -115,6 +115,11 @@ def _packed(name: str, heads: int, head_dim: int, lengths: list[int], **options:
     return _option(name, shape, documents=tuple(lengths), **options)
 
 
+def _awkward(name: str, *shape_and_dtype: Any, **options: Any) -> Case:
+    """A kind of call that suits the kernels' tiles badly."""
+    return Case(f"awkward-{name}", *shape_and_dtype, automatic=True, **options)  # type: ignore[misc]
+
+
 MASKED = [
     Case("bert-padding", (32, 16, 512, 64), mask="key_padding"),
     Case("llama-left-pad", (4, 32, 2048, 128), kv_heads=8, mask="padded_causal"),
@@ -189,6 +194,7 @@ GROUPS: dict[str, list[Case]] = {
             ("d128", (2, 16, 4096, 128), torch.bfloat16),
             ("d64", (2, 32, 4096, 64), torch.bfloat16),
             ("fp16", (2, 16, 4096, 128), FP16),
+            ("fp32", (2, 16, 4096, 64), FP32),
         ]
         for kind in [*KINDS, REAL]
     ],
@@ -249,6 +255,28 @@ GROUPS: dict[str, list[Case]] = {
         Case("small-chunk", (1, 32, 128, 128), keys=16384, kv_heads=8),
         Case("small-d256", (1, 8, 1024, 256), causal=True),
         Case("small-padded", (1, 12, 384, 64), mask="key_padding"),
+    ],
+    "awkward": [
+        _awkward("one-kv-head", (2, 8, 133, 128), FP32, causal=True, kv_heads=1),
+        _awkward("f32-decode", (1, 8, 1, 256), FP32, keys=16384, kv_heads=1, backward=False),
+        _awkward(
+            "f32-decode-padded",
+            (2, 8, 1, 192),
+            FP32,
+            keys=4096,
+            kv_heads=4,
+            mask="key_padding",
+            backward=False,
+        ),
+        _awkward("f32-decode-long", (16, 32, 1, 128), FP32, keys=8192, kv_heads=8, backward=False),
+        _awkward("64-queries", (113, 6, 64, 32), keys=1024, backward=False),
+        _awkward("short-decode", (2, 32, 1, 64), keys=512, backward=False),
+        _awkward("pooling", (256, 16, 1, 72), keys=729),
+        _awkward("wide-dropout", (8, 2, 80, 320), dropout=0.1),
+        _awkward("f32-dropout-eager", (20, 4, 50, 64), FP32, dropout=0.1, clock="eager"),
+        _awkward("odd-mask", (3, 16, 163, 64), keys=340, kv_heads=8, mask="key_padding"),
+        _awkward("odd-bias", (1, 16, 1370, 48), mask="fixed"),
+        _awkward("tiny-step", (7, 2, 64, 160)),
     ],
     "cpu": [
         Case("cpu-plain", (2, 8, 1024, 64), FP32, on_cpu=True),

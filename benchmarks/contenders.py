@@ -27,13 +27,14 @@ NAMES = (OURS, "stock", "likely", *STOCK_BACKENDS, "default", FLEX, FA3, FA4)
 
 def expand(names: list[str], case: Case, device: torch.device) -> list[str]:
     """Replaces "stock" by every fused backend, and "likely" by those that win on an H100."""
+    if case.mod:  # The peers are FlexAttention's two backends. On the CPU it has no backward.
+        ours = [OURS, *[TWIN] * (case.mod == "causal")] * (OURS in names)
+        has_peers = case.has_peers and names != [OURS] and device.type == "cuda"
+        return ours + [FLEX, *[FA4] * (FA4 in names)] * has_peers
     if not flash_attention.serves(case):
         names = [name for name in names if name not in (FA3, FA4)]
     if not case.has_peers:
         return [name for name in names if name in (OURS, FA3, FA4)]
-    if case.mod:  # FlexAttention is the only peer. On the CPU it has no backward.
-        ours = [OURS, *[TWIN] * (case.mod == "causal")] * (OURS in names)
-        return ours + [FLEX] * (names != [OURS] and device.type == "cuda")
     stock = list(FUSED)
     if device.type == "cpu":
         likely = stock = ["flash", "math"] if case.learned else ["flash"]

@@ -32,9 +32,7 @@ def serves(case: Case) -> bool:
     """Their causality is at the lower right, and they take no mask as a tensor."""
     unaligned = case.causal and case.key_length != case.shape[2]
     has_mask = case.mask is not None and not case.mask_as_option
-    return not (
-        unaligned or has_mask or case.dtype == FP32 or case.dropout or case.alibi or case.mod
-    )
+    return not (unaligned or has_mask or case.dtype == FP32 or case.dropout or case.alibi)
 
 
 class _Fa3(torch.autograd.Function):

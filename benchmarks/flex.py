@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import sdpa_ext
 from benchmarks.cases import Case
 from benchmarks.inputs import Inputs, Rule, alibi_slopes, make_inputs, mask_rule
-from benchmarks.results import FLEX, OURS, TWIN, Measurement
+from benchmarks.results import FA4, OURS, TWIN, Measurement
 from sdpa_ext._measure import synchronize
 
 BLOCK = 128
@@ -80,14 +80,19 @@ def _random_blocks(length: int, device: torch.device) -> tuple[Rule, BlockMask]:
 
 
 def forward(name: str, case: Case, inputs: Inputs) -> Callable[[], Tensor]:
-    """Ours is the direct call, and its twin the same attention without a mod."""
+    """Ours is the direct call, and its twin the same attention without a mod.
+
+    FA4 stands for FlexAttention compiled to FlashAttention-4's kernels.
+    """
     tensors = inputs.query, inputs.key, inputs.value
     if name == TWIN:
         return partial(sdpa_ext.attention, *tensors, is_causal=True)
     function: Callable[..., Any] = sdpa_ext.flex_attention
-    if name == FLEX:
+    if name != OURS:
         torch.compiler.reset()  # Or the recompilation limit would send later cases to eager mode.
         function = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    if name == FA4:
+        function = partial(function, kernel_options={"BACKEND": "FLASH"})
     rule, table = inputs.score_rule, inputs.table
     score_mod = None if rule is None else lambda s, b, h, q, k: rule(table, s, b, h, q, k)
     grouped = case.kv_heads is not None

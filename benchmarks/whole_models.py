@@ -1,6 +1,6 @@
 """Training steps of whole models, in eager mode, with and without `sdpa_ext.enable()`.
 
-The models know nothing of sdpa_ext: they call F.scaled_dot_product_attention.
+The models know nothing of sdpa_ext: they call F.scaled_dot_product_attention or flex_attention.
 """
 
 import math
@@ -11,16 +11,20 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from benchmarks import contenders, timing
 from benchmarks.inputs import fill_mask, mask_rule
 from benchmarks.results import OURS, Measurement
-from benchmarks.runner import Settings, fill_in_times
+from benchmarks.runner import Settings, describe_error, fill_in_times
 from sdpa_ext._measure import peak_mebibytes, relative_error
 
 # Both sides round to bfloat16 in every layer, so they agree to a few parts in a hundred.
 AGREEMENT = 0.05
 VOCABULARY = 32000
+
+Mask = Tensor | BlockMask | None
+compiled_flex_attention = torch.compile(flex_attention, dynamic=False)
 
 
 class Attention(nn.Module):
@@ -32,13 +36,17 @@ class Attention(nn.Module):
         self.head_dim = width // heads
         self.project = nn.Linear(width, sum(self.head_counts) * self.head_dim, bias=False)
 
-    def forward(self, x: Tensor, mask: Tensor, angles: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask, angles: Tensor | None = None) -> Tensor:
         packed = self.project(x).unflatten(-1, (-1, self.head_dim))
         query, key, value = (part.transpose(1, 2) for part in packed.split(self.head_counts, 2))
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
         grouped = self.head_counts[0] != self.head_counts[1]
-        out = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
+        if isinstance(mask, BlockMask):
+            out = compiled_flex_attention(query, key, value, block_mask=mask, enable_gqa=grouped)
+            assert isinstance(out, Tensor)
+        else:
+            out = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
         return out.transpose(1, 2).flatten(2)
 
 
@@ -59,7 +67,7 @@ class Layer(nn.Module):
         self.up = nn.Linear(width, 2 * hidden, bias=False)
         self.down = nn.Linear(hidden, width, bias=False)
 
-    def forward(self, x: Tensor, mask: Tensor, angles: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask, angles: Tensor | None = None) -> Tensor:
         x = x + self.output(self.attention(self.attention_norm(x), mask, angles))
         gate, hidden = self.up(self.feed_forward_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * hidden)
@@ -125,7 +133,7 @@ class T5Encoder(nn.Module):
 class PackedLlama(nn.Module):
     """A Llama decoder with grouped queries, on eight documents packed into one sequence."""
 
-    def __init__(self, length: int, layers: int = 8, width: int = 2048) -> None:
+    def __init__(self, length: int, layers: int = 8, width: int = 2048, flex: bool = False) -> None:
         super().__init__()
         heads = width // 128
         self.embedding = nn.Embedding(VOCABULARY, width)
@@ -136,7 +144,10 @@ class PackedLlama(nn.Module):
         self.head = nn.Linear(width, VOCABULARY, bias=False)
         self.tokens = torch.randint(VOCABULARY, (1, length + 1))
         sizes = (1, length, length, self.tokens.device)
-        self.mask = fill_mask(mask_rule("documents", *sizes), *sizes)
+        rule = mask_rule("documents", *sizes)
+        self.mask = (
+            create_block_mask(rule, 1, None, *sizes[1:]) if flex else fill_mask(rule, *sizes)
+        )
         self.angles = torch.outer(torch.arange(length), 10000 ** -(torch.arange(64) / 64))
 
     def forward(self) -> Tensor:
@@ -146,12 +157,34 @@ class PackedLlama(nn.Module):
         return F.cross_entropy(self.head(self.norm(x))[0], self.tokens[0, 1:])
 
 
+class FewStepDiffusion(nn.Module):
+    """A diffusion transformer whose target holds its own JVP, as in MeanFlow."""
+
+    def __init__(self, length: int, layers: int = 12, width: int = 768, batch: int = 4) -> None:
+        super().__init__()
+        heads = width // 64
+        self.layers = nn.ModuleList(
+            Layer(width, heads, heads, width * 8 // 3) for _ in range(layers)
+        )
+        self.noisy, self.velocity = (nn.Buffer(torch.randn(batch, length, width)) for _ in range(2))
+
+    def forward(self) -> Tensor:
+        def network(x: Tensor) -> Tensor:
+            for layer in self.layers:
+                x = layer(x, None)
+            return x
+
+        out, tangent, *_ = torch.func.jvp(network, (self.noisy,), (self.velocity,))
+        return F.mse_loss(out, (self.velocity - tangent / 2).detach())
+
+
 @dataclass(frozen=True)
 class ModelCase:
     name: str
     build: Callable[[], nn.Module]
     build_tiny: Callable[[], nn.Module]
     description: str
+    peer: str = "default"
 
     def describe(self) -> str:
         return self.description
@@ -179,6 +212,19 @@ MODELS = [
         partial(PackedLlama, 20, layers=1, width=256),
         "8 layers, 2,048 wide, 8,192 tokens in 8 documents, bfloat16",
     ),
+    ModelCase(
+        "flex-llama",
+        partial(PackedLlama, 8192, flex=True),
+        partial(PackedLlama, 20, layers=1, width=256, flex=True),
+        "packed-llama, with compiled FlexAttention and a block mask",
+    ),
+    ModelCase(
+        "few-step-diffusion",
+        partial(FewStepDiffusion, 1024),
+        partial(FewStepDiffusion, 20, layers=1, width=64),
+        "12 layers, 768 wide, 4 x 1,024 tokens, bfloat16, with a JVP",
+        peer="math",  # PyTorch's fused kernels have no forward mode.
+    ),
 ]
 
 
@@ -192,15 +238,21 @@ def measure_model(case: ModelCase, settings: Settings) -> dict[str, Measurement]
         return torch.autograd.grad(model(), list(model.parameters()))
 
     measurements, timers, gradients = {}, {}, {}
-    for name in ("default", OURS):
+    for name in (case.peer, OURS):
         scope = partial(contenders.scope, name, settings.backend)
-        with scope():
-            gradients[name] = torch.cat([gradient.flatten() for gradient in step()])
-            measurements[name] = Measurement(peak_mebibytes=peak_mebibytes(step, settings.device))
-        timers[name, "step"] = timing.wall_timer(step, scope, settings.device, samples=3)
-    error = relative_error(gradients[OURS], gradients["default"])
-    measurements[OURS].errors = {"gradients": error}
-    if error > AGREEMENT:
-        measurements[OURS].failure = f"wrong: gradients differ from stock's by {error:.1e}"
+        try:
+            with scope():
+                gradients[name] = torch.cat([gradient.flatten() for gradient in step()])
+                measurements[name] = Measurement(
+                    peak_mebibytes=peak_mebibytes(step, settings.device)
+                )
+            timers[name, "step"] = timing.wall_timer(step, scope, settings.device, samples=3)
+        except Exception as error:
+            measurements[name] = Measurement(failure=describe_error(error))
+    if len(gradients) == 2:
+        difference = relative_error(gradients[OURS], gradients[case.peer])
+        measurements[OURS].errors = {"gradients": difference}
+        if difference > AGREEMENT:
+            measurements[OURS].failure = f"wrong: gradients differ from stock's by {difference:.1e}"
     fill_in_times(measurements, timers, settings.rounds)
     return measurements

@@ -19,6 +19,7 @@ from benchmarks.cases import CASES
 from benchmarks.inputs import make_inputs
 from benchmarks.results import Measurement, Result, Run
 from benchmarks.scores import KINDS, read_capture
+from benchmarks.whole_models import PackedLlama
 from sdpa_ext import flash_attn
 
 CPU = torch.device("cpu")
@@ -43,9 +44,35 @@ def test_every_kind_of_case_runs_and_is_right(tmp_path):
         "mask",
     }
     assert results["t5"].speedup("ours", "stock", "step") > 0
+    assert results["few-step-diffusion"].speedup("ours", "stock", "step") > 0
     assert results["batch-8k"].contenders["ours"].milliseconds.keys() == {"forward"}
     figure = chart.draw(Run.load(tmp_path / "run.json").groups(), "title")
     assert all(axes.patches for axes in figure.axes)
+
+
+def test_the_awkward_cases_run(tmp_path):
+    status, results = run_tiny(tmp_path / "run.json", "--groups", "awkward")
+    assert status == 0
+    assert all(result.speedup("ours", "stock", "forward") > 0 for result in results.values())
+
+
+def test_the_flex_model_is_the_masked_one():
+    gradients = []
+    for flex in (False, True):
+        torch.manual_seed(0)
+        model = PackedLlama(40, layers=1, width=256, flex=flex)
+        with contenders.scope("ours" if flex else "math"):
+            gradients.append(torch.autograd.grad(model(), list(model.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
+def test_flex_is_timed_on_flash_attention_4_only_on_request():
+    def peers(case, *names):
+        return contenders.expand(["ours", *names], CASES[case], torch.device("cuda"))[1:]
+
+    assert peers("flex-window", "stock", "fa3") == ["flex"]
+    assert peers("flex-window", "flex", "fa4") == ["flex", "fa4"]
+    assert peers("flex-window") == peers("flex-host-training", "flex", "fa4") == []
 
 
 def test_the_groups_of_pytorchs_other_entry_points(tmp_path):
