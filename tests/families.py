@@ -6,9 +6,11 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdpa_ext
 from sdpa_ext._C import _testing
+from sdpa_ext._call import BACKWARD, by_name
 
 
 @contextlib.contextmanager
@@ -52,6 +54,19 @@ def deterministic_algorithms():
         yield
     finally:
         torch.use_deterministic_algorithms(before)
+
+
+class BackwardFamilies(TorchDispatchMode):
+    """Collects the families that backwards ask for, whichever kernels the device then runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is BACKWARD:
+            self.names.add(by_name(BACKWARD, args)["family"])
+        return func(*args, **kwargs or {})
 
 
 @dataclasses.dataclass(frozen=True)

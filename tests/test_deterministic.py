@@ -3,10 +3,18 @@
 import pytest
 import torch
 
-from cases import Case, Mask, grid
+import sdpa_ext
+from cases import FP32, Case, Mask, grid
 from checking import check, noise_like, run, seed_dropout
 from comparison import assert_accurate, assert_identical, results_of
-from families import FLASH, assert_launches, deterministic_algorithms, limited_hardware, on
+from families import (
+    FLASH,
+    BackwardFamilies,
+    assert_launches,
+    deterministic_algorithms,
+    limited_hardware,
+    on,
+)
 
 # With a few multiprocessors, these have too many keys and queries for dQ to get its own pass.
 LONG = Case(heads=3, queries=1100, keys=1700)
@@ -81,6 +89,51 @@ def test_the_backward_repeats_after_the_mode_has_ended(kernel):
         out, lse = kernel.attend(arguments)
     with assert_launches("backward", among=("flash",)):
         assert_identical(results_of(out, lse, arguments, noise_like(out)), expected)
+
+
+@on(FLASH)
+def test_the_keyword_gives_the_bits_of_the_mode(kernel):
+    arguments = FULL_CHIP.arguments("cuda")
+    with deterministic_algorithms():
+        expected = run(kernel, arguments)
+    with assert_launches("forward", "backward", among=("flash",)):
+        out, lse = kernel.attend(arguments | {"deterministic": True})
+        assert_identical(results_of(out, lse, arguments, noise_like(out)), expected)
+
+
+class Attend(torch.nn.Module):
+    def __init__(self, function, **options):
+        super().__init__()
+        self.function, self.options = function, options
+
+    def forward(self, query, key, value):
+        return self.function(query, key, value, **self.options)
+
+
+FORMS = {
+    "eager": lambda module, inputs: module,
+    "compiled": lambda module, inputs: torch.compile(module, backend="aot_eager", fullgraph=True),
+    "exported": lambda module, inputs: torch.export.export(module, inputs).module(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
+@pytest.mark.parametrize(
+    "backend, deterministic, family",
+    [("auto", False, "flash"), ("auto", True, "ordered_flash"), ("efficient", True, "efficient")],
+)
+def test_the_keyword_reaches_the_backward(backend, deterministic, family, ragged, form):
+    case = Case(FP32, head_dim=8, queries=6, keys=9)
+    arguments = case.ragged_arguments("cpu", (2, 5), (3, 7)) if ragged else case.arguments("cpu")
+    inputs = tuple(arguments.pop(name) for name in ("query", "key", "value"))
+    function = sdpa_ext.varlen_attention if ragged else sdpa_ext.attention
+    module = Attend(function, **arguments, backend=backend, deterministic=deterministic)
+    torch.compiler.reset()
+    out = FORMS[form](module, inputs)(*inputs)
+    with BackwardFamilies() as asked:
+        out.sum().backward()
+    assert asked.names == {family}
 
 
 @on(FLASH)

@@ -11,7 +11,7 @@ import torch
 
 import reference
 import sdpa_ext.flash_attn as flash_attn
-from families import assert_launches
+from families import BackwardFamilies, assert_launches
 
 HEADS, DIM = 4, 64
 QUERIES, KEYS = [37, 0, 150, 9], [70, 5, 150, 4]  # The last has rows that causality leaves empty.
@@ -143,15 +143,27 @@ def test_dropout_drops_weights_and_follows_the_seed(name):
     assert outs[0].mean().item() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("deterministic, family", [(False, "flash"), (True, "ordered_flash")])
+def test_deterministic_orders_the_backward(name, deterministic, family):
+    tensors, lengths = make_inputs(name, "cpu", torch.float32)
+    with BackwardFamilies() as asked:
+        step(
+            lambda *x: call(name, *x, lengths, deterministic=deterministic), tensors, torch.float32
+        )
+    assert asked.names == {family}
+
+
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", ["flash_attn_func", "flash_attn_varlen_func"])
-def test_deterministic_runs_the_kernels_that_repeat(name):
+def test_deterministic_repeats_on_the_flash_kernels(name):
     tensors, lengths = make_inputs(name, "cuda", torch.bfloat16)
 
     def function(*leaves):
         return call(name, *leaves, lengths, deterministic=True)
 
-    with assert_launches("forward", "backward", among=("efficient", "decode")):
+    with assert_launches("forward", "backward", among=("flash",)):
         first, second = (step(function, tensors, torch.bfloat16) for _ in range(2))
     assert all(map(torch.equal, first, second))
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sdpa_ext.transformers
-from families import assert_launches
+from families import BackwardFamilies, assert_launches
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("transformers") is None, reason="transformers is not installed"
@@ -379,6 +379,14 @@ def test_packed_batches_need_no_mask(model_type, form, rows, device):
     else:
         expected = step_of_each_document(eager, inputs["input_ids"])
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("given, family", [(None, "flash"), (True, "ordered_flash")])
+def test_deterministic_orders_the_backward(given, family):
+    _, ours = eager_and_ours("llama", "cpu")
+    with BackwardFamilies() as asked:
+        ours(torch.arange(12)[None], deterministic=given).logits.sum().backward()
+    assert asked.names == {family}
 
 
 @pytest.mark.parametrize("form", ["positions", "offsets", "both"])

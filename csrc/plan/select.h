@@ -15,9 +15,13 @@ constexpr int kMaxEfficientHeadDim = 512;
 constexpr int kMaxLatentHeadDim = 576;
 constexpr int kMaxLatentValueDim = 512;
 
-// What the caller prefers: speed, or least memory and bitwise repeatability. The backward of a call
-// made in deterministic mode is `OrderedFlash`, so that it repeats even if the mode has ended.
+// What the caller prefers: speed; least memory and bitwise repeatability; or speed and that. A call
+// made in deterministic mode has a repeatable backward, even if the mode has ended by then.
 enum class Family : uint8_t { Flash, Efficient, OrderedFlash };
+
+constexpr Family repeatable(Family family) {
+  return family == Family::Flash ? Family::OrderedFlash : family;
+}
 
 enum class Kernel : uint8_t { Flash, Efficient, Decode, Portable };
 constexpr int kKernelCount = 4;

@@ -22,8 +22,8 @@ class AttentionNode final : public autograd::TraceableFunction {
   explicit AttentionNode(const Call& call, const More&... more_inputs) : options_(call) {
     set_next_edges(autograd::collect_next_edges(call.query, call.key, call.value, call.mask,
                                                 call.sinks, more_inputs...));
-    if (options_.family == Family::Flash && at::globalContext().deterministicAlgorithms()) {
-      options_.family = Family::OrderedFlash;
+    if (at::globalContext().deterministicAlgorithms()) {
+      options_.family = repeatable(options_.family);
     }
     const auto tensors = options_.tensors();
     for (size_t slot = 0; slot < tensors.size(); ++slot) {

@@ -29,7 +29,7 @@ struct Options {
   SDPA_EXT_OPTION_FIELDS
 };
 
-Call with_options(Call call, Options options, Family family) {
+Call with_options(Call call, Options options, Family family, bool deterministic) {
   const bool lower_right = options.alignment == "lower_right";
   TORCH_CHECK(lower_right || options.alignment == "upper_left",
               "sdpa_ext: alignment must be 'upper_left' or 'lower_right', but got '",
@@ -41,7 +41,7 @@ Call with_options(Call call, Options options, Family family) {
   call.dropout_p = options.dropout_p;
   call.scale = options.scale;
   for_each_option([](auto, auto& field, auto& given) { field = std::move(given); }, call, options);
-  call.family = family;
+  call.family = deterministic ? repeatable(family) : family;
   check_head_counts(call, options.enable_gqa);
   return call;
 }
@@ -87,44 +87,45 @@ template <class... Option>
 struct Entries {
   template <Family kFamily>
   static OutAndLse attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                             const OptionalTensor& mask, Option... options) {
-    return attend(
-        with_options({query, key, value, or_undefined(mask)}, options_of(options...), kFamily));
+                             const OptionalTensor& mask, Option... options, bool deterministic) {
+    return attend(with_options({query, key, value, or_undefined(mask)}, options_of(options...),
+                               kFamily, deterministic));
   }
 
   static OutAndLse varlen(const Tensor& query, const Tensor& key, const Tensor& value,
                           const Tensor& query_offsets, const Tensor& key_offsets,
                           c10::SymInt max_queries, c10::SymInt max_keys, Option... options,
-                          std::string_view backend) {
+                          std::string_view backend, bool deterministic) {
     Call call{query, key, value};
     call.query_offsets = query_offsets;
     call.key_offsets = key_offsets;
     call.max_queries = std::move(max_queries);
     call.max_keys = std::move(max_keys);
-    return attend(with_options(std::move(call), options_of(options...), family_named(backend)));
+    return attend(with_options(std::move(call), options_of(options...), family_named(backend),
+                               deterministic));
   }
 
   template <auto kRun>
   static OutAndLse paged(const Tensor& query, const Tensor& key, const Tensor& value,
                          const Tensor& query_offsets, const Tensor& block_table,
                          c10::SymInt max_queries, c10::SymInt max_keys, Option... options,
-                         std::string_view backend) {
+                         std::string_view backend, bool deterministic) {
     Call call{query, key, value};
     call.query_offsets = query_offsets;
     call.block_table = block_table;
     call.max_queries = std::move(max_queries);
     call.max_keys = std::move(max_keys);
-    ForwardResults results =
-        kRun(with_options(std::move(call), options_of(options...), family_named(backend)));
+    ForwardResults results = kRun(with_options(std::move(call), options_of(options...),
+                                               family_named(backend), deterministic));
     return {std::move(results.out), std::move(results.lse)};
   }
 
   static std::tuple<std::string, std::string, CopyLog, std::string> explain(
       const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-      Option... option_values, std::string_view backend) {
+      Option... option_values, std::string_view backend, bool deterministic) {
     const Options options = options_of(option_values...);
-    const Call call = autocast(
-        with_options({query, key, value, or_undefined(mask)}, options, family_named(backend)));
+    const Call call = autocast(with_options({query, key, value, or_undefined(mask)}, options,
+                                            family_named(backend), deterministic));
     // PyTorch's choice depends on whether gradients are wanted.
     const char* kept = why_the_switch_leaves(call, options.enable_gqa, backend);
     const at::NoGradGuard no_grad;

@@ -13,6 +13,8 @@ const std::string kOptions =
     "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False, "
     "str alignment=\"upper_left\", int[2] window_size=[-1, -1]" +
     option_schemas_from(0);
+const std::string kDeterministic = ", bool deterministic=False";
+const std::string kOptionsAndBackend = kOptions + ", str backend=\"auto\"" + kDeterministic;
 
 // What every public entry reduces to. Causality is window_right == 0, grouped heads are always
 // allowed, a softcap of 0 is none, and `family` is the name of a Family. The batch is ragged when
@@ -38,20 +40,20 @@ TORCH_LIBRARY(sdpa_ext, library) {
 
   for (const std::string name : {"flash_attention", "efficient_attention"}) {
     define(name + "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, " + kOptions +
-               ") -> (Tensor out, Tensor lse)",
+               kDeterministic + ") -> (Tensor out, Tensor lse)",
            random);
   }
   define(
       "varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor cu_seq_k, "
       "SymInt max_q, SymInt max_k, " +
-          kOptions + ", str backend=\"auto\") -> (Tensor out, Tensor lse)",
+          kOptionsAndBackend + ") -> (Tensor out, Tensor lse)",
       random);
 
   // varlen_attention on a paged cache, for inference. It checks no entry of the table.
   define(
       "_paged_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, "
       "Tensor block_table, SymInt max_q, SymInt max_k, " +
-          kOptions + ", str backend=\"auto\") -> (Tensor out, Tensor lse)",
+          kOptionsAndBackend + ") -> (Tensor out, Tensor lse)",
       random);
 
   const std::string later_options = option_schemas_from(kPlacedOptions);
@@ -79,8 +81,8 @@ TORCH_LIBRARY(sdpa_ext, library) {
              "Tensor grad_sinks, Tensor tangent_out, Tensor tangent_lse)",
          {at::Tag::pt2_compliant_tag});
 
-  define("_explain(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, " + kOptions +
-             ", str backend=\"auto\") -> (str kernel, str reason, str[] copies, str kept_because)",
+  define("_explain(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, " +
+             kOptionsAndBackend + ") -> (str kernel, str reason, str[] copies, str kept_because)",
          {});
 }
 

@@ -63,6 +63,7 @@ def attention(
     key_lengths: Tensor | None = None,
     return_lse: bool = False,
     backend: Backend = "auto",
+    deterministic: bool = False,
 ) -> Any:
     """F.scaled_dot_product_attention on sdpa_ext's kernels, whether or not they are enabled.
 
@@ -76,6 +77,7 @@ def attention(
         key_lengths: (B,) integers. Keys past a batch entry's length have no effect.
         return_lse: also return each row's log-sum-exp, of shape (B, H, L).
         backend: "flash" for speed, "efficient" for least memory and bitwise repeatability.
+        deterministic: make this call's backward repeat bit for bit, on either backend.
 
     Returns:
         The output, or `(output, lse)`. Both are differentiable.
@@ -100,6 +102,7 @@ def attention(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         key_lengths=key_lengths,
+        deterministic=deterministic,
     )
     return (out, lse) if return_lse else out
 
@@ -126,6 +129,7 @@ def varlen_attention(
     return_lse: bool = False,
     backend: Backend = "auto",
     block_table: Tensor | None = None,
+    deterministic: bool = False,
 ) -> Any:
     """Attention within each of several sequences packed as (total length, H, D).
 
@@ -162,5 +166,6 @@ def varlen_attention(
         sinks=sinks,
         key_lengths=key_lengths,
         backend=backend,
+        deterministic=deterministic,
     )
     return (out, lse) if return_lse else out

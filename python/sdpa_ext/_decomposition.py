@@ -247,6 +247,7 @@ def _public(
     alignment: str = "upper_left",
     window_size: Sequence[int] = (-1, -1),
     backend: str = "auto",
+    deterministic: bool = False,
     **others: Any,
 ) -> tuple[Tensor, Tensor]:
     options = _Options(

@@ -29,12 +29,14 @@ CALL = (
     "Tensor? cu_seq_q, Tensor? cu_seq_k, SymInt max_q, SymInt max_k, float dropout_p, "
     "float? scale, float softcap, int window_left, int window_right, bool lower_right, str family"
 )
+GAINED = "bool deterministic=False"
+DENSE_SCHEMA = f"({TENSORS}, Tensor? attn_mask=None, {OPTIONS}, {GAINED}) -> {RESULTS}"
 SCHEMAS = {
-    "flash_attention": f"({TENSORS}, Tensor? attn_mask=None, {OPTIONS}) -> {RESULTS}",
-    "efficient_attention": f"({TENSORS}, Tensor? attn_mask=None, {OPTIONS}) -> {RESULTS}",
+    "flash_attention": DENSE_SCHEMA,
+    "efficient_attention": DENSE_SCHEMA,
     "varlen_attention": (
         f"({TENSORS}, Tensor cu_seq_q, Tensor cu_seq_k, SymInt max_q, SymInt max_k, {OPTIONS}, "
-        f'str backend="auto") -> {RESULTS}'
+        f'str backend="auto", {GAINED}) -> {RESULTS}'
     ),
     "_forward": f"({CALL}) -> (Tensor out, Tensor lse, Tensor statistics, Tensor random_state)",
     "_backward": (

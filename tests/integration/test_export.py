@@ -99,6 +99,14 @@ def test_decomposition_is_core_aten_and_right(entry, case):
     assert_accurate({"out": out} if lse is None else {"out": out, "lse": lse}, arguments)
 
 
+@pytest.mark.parametrize("entry", ["flash", "varlen"])
+def test_a_deterministic_call_decomposes(entry):
+    arguments = detached(arguments_for(entry, PLAIN))
+    module = Attention(entry, arguments | {"deterministic": True})
+    out, lse = as_function(decomposed(export(module, (tensors_of(arguments),))))(**arguments)
+    assert_accurate({"out": out, "lse": lse}, arguments)
+
+
 @pytest.mark.parametrize("entry", ["sdpa", "flash"])
 def test_a_program_that_holds_the_private_op_decomposes(entry):
     arguments = MASKED.arguments(DEVICE)

@@ -35,7 +35,7 @@ def options_of(
         "alignment": "lower_right",
         "window_size": window_size,
         "softcap": softcap or None,
-        "backend": "efficient" if deterministic else "auto",
+        "deterministic": deterministic,
     }
 
 

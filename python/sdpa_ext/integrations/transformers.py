@@ -61,7 +61,7 @@ def _attention(
         "enable_gqa": True,
         "softcap": softcap,
         "sinks": s_aux,
-        "backend": "efficient" if deterministic else "auto",
+        "deterministic": bool(deterministic),
     }
     if step is not None:
         # The step says all that a mask from `make_mask` does, but not what a layer adds to it.
