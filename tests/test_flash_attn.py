@@ -168,6 +168,16 @@ def test_deterministic_repeats_on_the_flash_kernels(name):
     assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.parametrize("case", ["defaults", "batch slopes"])
+@pytest.mark.parametrize("name", ["flash_attn_func", "flash_attn_varlen_func"])
+def test_inputs_in_the_other_dtype_than_autocasts(name, case):
+    tensors, lengths = make_inputs(name, "cpu", torch.float16)
+    options = {"alibi_slopes": torch.rand(len(QUERIES), HEADS)} if case == "batch slopes" else {}
+    with torch.autocast("cpu", torch.bfloat16):
+        found = call(name, *tensors, lengths, **options)
+    assert torch.equal(found, call(name, *(x.bfloat16() for x in tensors), lengths, **options))
+
+
 def test_rows_outside_every_sequence_are_zero_with_batch_slopes():
     q, offsets = torch.randn(20, HEADS, DIM), torch.tensor([2, 9, 16], dtype=torch.int32)
     slopes = torch.rand(HEADS)

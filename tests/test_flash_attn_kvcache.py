@@ -11,6 +11,7 @@ import reference
 from cases import FP32, Case, normal, seeded, without_gradients
 from pages import paginate
 from sdpa_ext import _paged
+from sdpa_ext._measure import TOLERANCE, relative_error
 from sdpa_ext.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from sdpa_ext.integrations import flash_attn_kvcache
 
@@ -131,6 +132,23 @@ def test_caches(device, layout, append, slopes):
 def test_rotary(device, layout, interleaved, band):
     call, places = make_call(device, layout)
     check(call | rotary(device) | band | {"rotary_interleaved": interleaved}, places)
+
+
+@every_layout
+@pytest.mark.parametrize("slopes", [(HEADS,), (BATCH, HEADS)], ids=str)
+def test_a_cache_in_the_other_dtype_than_autocasts(layout, slopes):
+    call, places = make_call("cpu", layout)
+    for name in ("q", "k", "v", "k_cache", "v_cache"):
+        call[name] = call[name].half()
+    call |= rotary("cpu") | {"alibi_slopes": torch.rand(slopes)}
+    wide = {name: x.float() if x.is_floating_point() else x for name, x in call.items()}
+    out, _, *caches = expected_of(wide, places)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = flash_attn_with_kvcache(**call)
+    assert found.dtype == torch.bfloat16
+    assert relative_error(found, out) < TOLERANCE[torch.bfloat16]
+    written = call["k_cache"], call["v_cache"]
+    torch.testing.assert_close(written, [x.half() for x in caches], equal_nan=True)
 
 
 @every_layout

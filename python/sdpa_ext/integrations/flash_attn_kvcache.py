@@ -205,7 +205,9 @@ def _rotate(rows: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleav
     shape, dim = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
     first, second = rows[..., : 2 * pairs].unflatten(-1, shape).unbind(dim)
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim)
-    return torch.cat([turned.flatten(-2).to(rows.dtype), rows[..., 2 * pairs :]], -1)
+    rows = rows.clone()  # The CPU's autocast refuses `cat` in its other 16-bit dtype.
+    rows[..., : 2 * pairs] = turned.flatten(-2)
+    return rows
 
 
 def _writable(*caches: Tensor) -> contextlib.AbstractContextManager:
