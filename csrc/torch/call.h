@@ -129,9 +129,9 @@ struct Gather<kKernel, std::index_sequence<kLater...>, Rest...> {
         query,
         key,
         value,
-        or_undefined(mask),
-        or_undefined(query_offsets),
-        or_undefined(key_offsets),
+        from_argument(mask),
+        from_argument(query_offsets),
+        from_argument(key_offsets),
         std::move(max_queries),
         std::move(max_keys),
         dropout_p,
@@ -150,11 +150,11 @@ BackwardResults gather_backward_inputs(const Call& call, const Tensor& out,
                                        const Tensor& grad_out, const OptionalTensor& grad_lse,
                                        bool mask_needs_grad) {
   return kKernel(
-      call, {out, statistics, random_state, grad_out, or_undefined(grad_lse), mask_needs_grad});
+      call, {out, statistics, random_state, grad_out, from_argument(grad_lse), mask_needs_grad});
 }
 
 inline JvpInputs jvp_inputs(const Tensor& random_state, const auto&... tangents) {
-  return {random_state, {or_undefined(tangents)...}};
+  return {random_state, {from_argument(tangents)...}};
 }
 
 template <auto kKernel>
@@ -172,7 +172,7 @@ HvpResults gather_hvp_inputs(const Call& call, const Tensor& random_state,
                              const OptionalTensor& sinks, const Tensor& grad_out,
                              const OptionalTensor& grad_lse, bool mask_needs_grad) {
   return kKernel(call, {jvp_inputs(random_state, query, key, value, mask, sinks), grad_out,
-                        or_undefined(grad_lse), mask_needs_grad});
+                        from_argument(grad_lse), mask_needs_grad});
 }
 
 template <auto kKernel, class Results, class... Rest>

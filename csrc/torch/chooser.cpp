@@ -162,7 +162,7 @@ template <Chooser* kPrevious>
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
                const OptionalTensor& mask, double dropout_p, bool is_causal,
                std::optional<double> scale, bool enable_gqa) {
-  const Call call = sdpa_call(query, key, value, or_undefined(mask), dropout_p, is_causal, scale);
+  const Call call = sdpa_call(query, key, value, from_argument(mask), dropout_p, is_causal, scale);
   Switch state = current_switch();
   Chooser previous = nullptr;
   if constexpr (kPrevious == nullptr) {

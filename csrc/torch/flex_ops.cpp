@@ -84,7 +84,7 @@ std::vector<Tensor> backward(const FlexCall& call, const Tensor& out, const Tens
                              const Tensor& grad_out, const OptionalTensor& grad_lse,
                              c10::IntArrayRef differentiated) {
   const auto [shape, mod] = check_flex_call(call);
-  const BackwardInputs inputs{out, statistics, {}, grad_out, or_undefined(grad_lse)};
+  const BackwardInputs inputs{out, statistics, {}, grad_out, from_argument(grad_lse)};
   check_backward_inputs(call.plain(), shape, inputs);
   check_differentiated(call, differentiated);
 

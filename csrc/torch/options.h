@@ -31,8 +31,7 @@ using OptionArgument = std::conditional_t<kOptionKinds[kIndex] == OptionKind::Po
                                           std::optional<double>, const OptionalTensor&>;
 
 // Between an argument and a field, in which an absent tensor is undefined and an absent number 0.
-inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
-inline Tensor from_argument(const OptionalTensor& tensor) { return or_undefined(tensor); }
+inline Tensor from_argument(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
 inline double from_argument(std::optional<double> number) { return number.value_or(0.0); }
 inline OptionalTensor to_argument(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;

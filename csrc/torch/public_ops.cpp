@@ -88,7 +88,7 @@ struct Entries {
   template <Family kFamily>
   static OutAndLse attention(const Tensor& query, const Tensor& key, const Tensor& value,
                              const OptionalTensor& mask, Option... options, bool deterministic) {
-    return attend(with_options({query, key, value, or_undefined(mask)}, options_of(options...),
+    return attend(with_options({query, key, value, from_argument(mask)}, options_of(options...),
                                kFamily, deterministic));
   }
 
@@ -124,7 +124,7 @@ struct Entries {
       const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
       Option... option_values, std::string_view backend, bool deterministic) {
     const Options options = options_of(option_values...);
-    const Call call = autocast(with_options({query, key, value, or_undefined(mask)}, options,
+    const Call call = autocast(with_options({query, key, value, from_argument(mask)}, options,
                                             family_named(backend), deterministic));
     // PyTorch's choice depends on whether gradients are wanted.
     const char* kept = why_the_switch_leaves(call, options.enable_gqa, backend);
@@ -154,7 +154,7 @@ overrideable_forward(const Tensor& query, const Tensor& key, const Tensor& value
                      bool return_debug_mask, std::optional<double> scale) {
   TORCH_CHECK(!return_debug_mask, "sdpa_ext: return_debug_mask must be False");
   ForwardResults results = dispatch_forward(
-      sdpa_call(query, key, value, or_undefined(bias), dropout_p, is_causal, scale));
+      sdpa_call(query, key, value, from_argument(bias), dropout_p, is_causal, scale));
   const auto random_word = [&](int index) {
     return dropout_p > 0 ? results.random_state.select(0, index) : at::scalar_tensor(0, at::kLong);
   };

@@ -81,7 +81,7 @@ std::tuple<Tensor, Tensor> multi_head_attention(
 
   // Until they are projected, the tokens stand for the query, key and value.
   const Tensor rows = split_heads(tokens, heads);
-  Call call = sdpa_call(rows, rows, rows, or_undefined(mask), 0.0, false, std::nullopt);
+  Call call = sdpa_call(rows, rows, rows, from_argument(mask), 0.0, false, std::nullopt);
   const char* reason = need_weights ? "need_weights=True asks for the attention weights"
                        : !query.is_same(key) || !query.is_same(value)
                            ? "the call is not self-attention"

@@ -14,7 +14,7 @@ struct alignas(8) Turn {
   uint32_t after;  // 0 for the first.
   uint32_t own;
 
-  // These two are for one thread that adds by TMA. Waiting for its additions to end shows them only
+  // For one thread that adds by TMA. Waiting for its additions to end shows them only
   // to itself, so the word still needs its release and acquire.
   SDPA_DEVICE void wait(const uint32_t* word) const {
     if (after == 0) return;
@@ -34,7 +34,7 @@ struct alignas(8) Turn {
     add();
     if (word != nullptr) [[unlikely]] {
       __syncwarp();
-      if (tile::lane() == 0) ptx::store_releasing(word, own);
+      if (tile::lane() == 0) pass(word);
     }
   }
 };
