@@ -115,17 +115,35 @@ def _packed(name: str, heads: int, head_dim: int, lengths: list[int], **options:
     return _option(name, shape, documents=tuple(lengths), **options)
 
 
-def _awkward(name: str, *shape_and_dtype: Any, **options: Any) -> Case:
-    """A kind of call that suits the kernels' tiles badly."""
-    return Case(f"awkward-{name}", *shape_and_dtype, automatic=True, **options)  # type: ignore[misc]
-
-
 MASKED = [
     Case("bert-padding", (32, 16, 512, 64), mask="key_padding"),
     Case("llama-left-pad", (4, 32, 2048, 128), kv_heads=8, mask="padded_causal"),
     Case("additive-min", (4, 16, 2048, 128), mask="padded_causal_min"),
     Case("documents", (1, 32, 8192, 128), mask="documents"),
     Case("window", (1, 32, 8192, 128), mask="window"),
+]
+# Calls that suit the kernels' tiles badly.
+AWKWARD = [
+    Case("one-kv-head", (2, 8, 133, 128), FP32, causal=True, kv_heads=1),
+    Case("f32-decode", (1, 8, 1, 256), FP32, keys=16384, kv_heads=1, backward=False),
+    Case(
+        "f32-decode-padded",
+        (2, 8, 1, 192),
+        FP32,
+        keys=4096,
+        kv_heads=4,
+        mask="key_padding",
+        backward=False,
+    ),
+    Case("f32-decode-long", (16, 32, 1, 128), FP32, keys=8192, kv_heads=8, backward=False),
+    Case("64-queries", (113, 6, 64, 32), keys=1024, backward=False),
+    Case("short-decode", (2, 32, 1, 64), keys=512, backward=False),
+    Case("pooling", (256, 16, 1, 72), keys=729),
+    Case("wide-dropout", (8, 2, 80, 320), dropout=0.1),
+    Case("f32-dropout-eager", (20, 4, 50, 64), FP32, dropout=0.1, clock="eager"),
+    Case("odd-mask", (3, 16, 163, 64), keys=340, kv_heads=8, mask="key_padding"),
+    Case("odd-bias", (1, 16, 1370, 48), mask="fixed"),
+    Case("tiny-step", (7, 2, 64, 160)),
 ]
 LONG_TAIL = [8192, *[2000] * 2, *[300] * 10, *[70] * 17]
 SHORT_LENGTHS = [20 + index * 97 % 300 for index in range(256)]  # Scattered from 20 to 319.
@@ -256,28 +274,7 @@ GROUPS: dict[str, list[Case]] = {
         Case("small-d256", (1, 8, 1024, 256), causal=True),
         Case("small-padded", (1, 12, 384, 64), mask="key_padding"),
     ],
-    "awkward": [
-        _awkward("one-kv-head", (2, 8, 133, 128), FP32, causal=True, kv_heads=1),
-        _awkward("f32-decode", (1, 8, 1, 256), FP32, keys=16384, kv_heads=1, backward=False),
-        _awkward(
-            "f32-decode-padded",
-            (2, 8, 1, 192),
-            FP32,
-            keys=4096,
-            kv_heads=4,
-            mask="key_padding",
-            backward=False,
-        ),
-        _awkward("f32-decode-long", (16, 32, 1, 128), FP32, keys=8192, kv_heads=8, backward=False),
-        _awkward("64-queries", (113, 6, 64, 32), keys=1024, backward=False),
-        _awkward("short-decode", (2, 32, 1, 64), keys=512, backward=False),
-        _awkward("pooling", (256, 16, 1, 72), keys=729),
-        _awkward("wide-dropout", (8, 2, 80, 320), dropout=0.1),
-        _awkward("f32-dropout-eager", (20, 4, 50, 64), FP32, dropout=0.1, clock="eager"),
-        _awkward("odd-mask", (3, 16, 163, 64), keys=340, kv_heads=8, mask="key_padding"),
-        _awkward("odd-bias", (1, 16, 1370, 48), mask="fixed"),
-        _awkward("tiny-step", (7, 2, 64, 160)),
-    ],
+    "awkward": [replace(case, name=f"awkward-{case.name}", automatic=True) for case in AWKWARD],
     "cpu": [
         Case("cpu-plain", (2, 8, 1024, 64), FP32, on_cpu=True),
         Case("cpu-invariant", (2, 8, 1024, 64), FP32, batch_invariant=True, on_cpu=True),

@@ -6,7 +6,8 @@ The models know nothing of sdpa_ext: they call F.scaled_dot_product_attention or
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,11 @@ AGREEMENT = 0.05
 VOCABULARY = 32000
 
 Mask = Tensor | BlockMask | None
-compiled_flex_attention = torch.compile(flex_attention, dynamic=False)
+
+
+@cache
+def compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=False)
 
 
 class Attention(nn.Module):
@@ -43,8 +48,7 @@ class Attention(nn.Module):
             query, key = rotate(query, angles), rotate(key, angles)
         grouped = self.head_counts[0] != self.head_counts[1]
         if isinstance(mask, BlockMask):
-            out = compiled_flex_attention(query, key, value, block_mask=mask, enable_gqa=grouped)
-            assert isinstance(out, Tensor)
+            out = compiled_flex()(query, key, value, block_mask=mask, enable_gqa=grouped)
         else:
             out = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
         return out.transpose(1, 2).flatten(2)
