@@ -118,7 +118,7 @@ struct InOrder : Mods... {
   }
   template <class Site>
   SDPA_DEVICE static bool is_idle(const Site& site) {
-    return (Mods::is_idle(site) && ...);
+    return (true & ... & Mods::is_idle(site));
   }
   template <class Site>
   SDPA_DEVICE void prepare(const Site& site) {

@@ -33,9 +33,10 @@ struct Site {
         step.is(Step::kMasked), arguments.blocks,  reader,        user};
   }
 
-  // Whether the scores are all visible, and just the scaled products.
+  // Whether the scores are all visible, and just the scaled products. With no branch in it,
+  // the test is scheduled under the score product.
   SDPA_DEVICE bool is_plain() const {
-    return !step.is(Step::kEdge | Step::kMasked) && Variant::ScoreMod::is_idle(for_mods());
+    return !step.is(Step::kEdge | Step::kMasked) & Variant::ScoreMod::is_idle(for_mods());
   }
 
   // The score mod, and then the mask mod.
