@@ -23,6 +23,10 @@ SDPA_DEVICE uint32_t pinned(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+SDPA_DEVICE float pinned(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
 
 // A copy that ptxas cannot merge with its source, since it does not know that every grid of ours
 // has a depth of 1. If it gave the source a register that a running wgmma reads, it would have to

@@ -61,7 +61,15 @@ class MaskEntries {
 #pragma unroll
       for (int row = 0; row < Scores::kRows; ++row) {
         float& x = scores(row, slot);
-        x = add_entry(x, scale, load_read_only<Entry>(rows[row] + along));
+        const Entry entry = load_read_only<Entry>(rows[row] + along);
+        if constexpr (kSameType<Entry, uint8_t> && !kTransposed) {
+          // Scaled only where it is seen, a score needs a second register, and ptxas then copies
+          // every tile's scores, masked or not. The transposed passes would spill more this way.
+          x = ptx::pinned(__fmul_rn(x, scale));
+          if (!entry) x = -tile::kInfinity;
+        } else {
+          x = add_entry(x, scale, entry);
+        }
       }
     }
   }
