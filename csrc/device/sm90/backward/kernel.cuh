@@ -301,7 +301,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
     // second waits only as it ends, so that the next kernel finds both done.
     constexpr bool kLeads = Config::kPassesOverlap && Config::kGradValue;
     constexpr bool kFollows = Config::kPassesOverlap && !Config::kGradValue;
-    if constexpr (!kFollows) ptx::wait_for_previous_kernel();
+    if (!kFollows && (index > 0 || !Config::kStartsEarly)) ptx::wait_for_previous_kernel();
     if (index == 0) {
       if constexpr (kLeads) ptx::allow_next_kernel();
       BackwardProducer<Config>(arguments, shared).run();

@@ -45,6 +45,8 @@ struct BackwardConfig : Tuning {
   // The second pass reads nothing that the first writes, unless the first also runs the
   // preprocess. Otherwise they may run at the same time.
   static constexpr bool kPassesOverlap = Tuning::kPasses == 2 && !Tuning::kProcessDepth;
+  // Whether the producer starts before the kernel ahead of it has ended (producer.cuh).
+  static constexpr bool kStartsEarly = !kPassesOverlap;
 
   static constexpr int kWarpgroups = Tuning::kKeys / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;

@@ -1,5 +1,8 @@
 // The backward's producer warp. It takes tiles of keys, decides which query tiles of which heads
 // each one visits, and loads everything.
+//
+// The kernel before writes the LSE, delta and the counters, but no input. So the first step's tiles
+// are loaded while it still runs.
 #pragma once
 
 #include "device/ptx/ordering.cuh"
@@ -11,6 +14,7 @@ template <class Config>
 class BackwardProducer {
   using Arguments = typename Config::Arguments;
   using Variant = typename Config::Variant;
+  using LoadedTerms = typename Config::LoadedTerms;
   static constexpr int kQueries = Config::kQueries;
   static constexpr int kKeys = Config::kKeys;
   // Otherwise the key's buffer is busy until the work before has all but ended.
@@ -24,6 +28,7 @@ class BackwardProducer {
     const WorkQueue& queue = arguments_.queue;
     // Blocks that wait for each other take even their first work tile from the counter.
     const bool ordered = arguments_.turns.any();
+    if (ordered) wait_for_previous_kernel();
     for (uint32_t work_index = ordered ? take_one(queue.taken) : blockIdx.x;
          work_index < queue.schedule.size();
          work_index = next_work_index(queue, work_index) - (ordered ? gridDim.x : 0)) {
@@ -36,7 +41,9 @@ class BackwardProducer {
         if constexpr (Config::kPreprocesses) wait_until_preprocessed(batch_head);
         const BackwardWork work{batch, kv_head, batch_head, part, first_key, rows, true, sequence};
         produce(work, route_of(work));
-      } else if (Config::kPostprocesses && tile::lane() == 0) {
+      }
+      wait_for_previous_kernel();
+      if (Config::kPostprocesses && rows <= 0 && tile::lane() == 0) {
         atomicAdd(arguments_.processing.retired + batch_head, 1);
       }
     }
@@ -92,6 +99,10 @@ class BackwardProducer {
     return {static_cast<uint32_t>(before ? own - before.index : 0), own + 1u};
   }
 
+  SDPA_DEVICE static void wait_for_previous_kernel() {
+    if constexpr (Config::kStartsEarly) ptx::wait_for_previous_kernel();
+  }
+
   // A tile that they began now could outlast the consumers.
   SDPA_DEVICE void stop_postprocessing() {
     if (Config::kPostprocesses && tile::lane() == 0) atomicExch(&shared_.ending, 1);
@@ -128,6 +139,7 @@ class BackwardProducer {
       if (first) {
         load_value(work);
         if constexpr (!kKeyIsFreeEarly) load_key(work);
+        if (Config::kStartsEarly && steps_ == 1) load_first_terms();
       }
       visit = following;
     }
@@ -170,8 +182,18 @@ class BackwardProducer {
         blocks.chunks * 16 * kQueries * sizeof(float));
   }
 
+  SDPA_DEVICE void load_terms(int stage, int block, ptx::Barrier& full) {
+    const auto* stored =
+        reinterpret_cast<const typename Config::StoredTerms*>(arguments_.blocks.lse_delta);
+    ptx::load_bytes(&shared_.lse_delta[stage], stored + block, sizeof(LoadedTerms), full);
+  }
+
+  SDPA_DEVICE void load_first_terms() {
+    wait_for_previous_kernel();
+    if (ptx::elect_one()) load_terms(0, shared_.step[0].block, shared_.query_ring.full(0));
+  }
+
   SDPA_DEVICE void load_step(const BackwardWork& work, int head, int tile, Visit visit, bool last) {
-    using Loaded = typename Config::LoadedTerms;
     const Interval queries{tile * kQueries, (tile + 1) * kQueries};
     const auto flags =
         StepFlags::of<Config::kWarpgroups>(visit, last, arguments_.mask, [&](int warpgroup) {
@@ -186,13 +208,10 @@ class BackwardProducer {
     if (ordered) [[unlikely]]
       turn = turn_at(work, head, queries);
 
-    const int bytes = Config::QueryTile::bytes_of(arguments_.query) + sizeof(Loaded);
+    const int bytes = Config::QueryTile::bytes_of(arguments_.query) + sizeof(LoadedTerms);
     shared_.query_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
       shared_.query[stage].load(arguments_.query, rows, full);
-      const auto* lse_delta =
-          reinterpret_cast<const typename Config::StoredTerms*>(arguments_.blocks.lse_delta) +
-          block;
-      ptx::load_bytes(&shared_.lse_delta[stage], lse_delta, sizeof(Loaded), full);
+      if (!Config::kStartsEarly || steps_ > 0) load_terms(stage, block, full);
       shared_.step[steps_] = {flags, block, head, queries.begin};
       if constexpr (Config::kGradQuery) {
         if (ordered) shared_.turn[steps_] = turn;
