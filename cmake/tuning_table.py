@@ -30,6 +30,9 @@ _BACKWARD = {
     "dq_queries": 128,
     "dq_stages": 4,
     "dq_in_registers": 1,
+    "dq_query_stages": 1,
+    "ping_pong": 0,
+    "dq_ping_pong": 0,
 }
 _EFFICIENT = {
     "rows": 128,
@@ -121,7 +124,7 @@ def parse_row(line: str) -> Row | None:
     pairs = (word.split("=") for word in settings)
     row = _migrated(Row(key, {_FORMER_SETTINGS.get(name, name): int(n) for name, n in pairs}))
     is_flash = kernel in FLASH_KERNELS
-    dtypes = ["fp16", "bf16", "half"] if is_flash else ["half", "fp32"]
+    dtypes = list(DTYPES) if is_flash else ["half", "fp32"]
     flash_variants = VARIANTS + PACKED_VARIANTS if kernel == "forward" else VARIANTS
     for given, known in (
         ([kernel], DEFAULT_SETTINGS),

@@ -43,14 +43,15 @@ inline bool turns_would_queue(const Problem& problem, const Hardware& hardware) 
 }
 
 // A row that `splits_dq` has a pass for it, which pays up to `dq_most_keys`. It is taken unless it
-// would pad the problem more than the other strategies' row.
+// would pad the problem more than the other strategies' row. Float32 has no other strategy.
 template <class Rows>
 auto find_backward_row(const Rows& rows, const Problem& problem, VariantName variant,
                        const Situation& situation, int keys_against) {
   const auto* fused =
       find_row(rows, problem, variant, situation, [](const auto& row) { return !row.splits_dq; });
   const auto* split = find_row(rows, problem, variant, situation, [&](const auto& row) {
-    return row.splits_dq && problem.key_length > row.keys && keys_against <= row.dq_most_keys;
+    const bool pays = problem.key_length > row.keys && keys_against <= row.dq_most_keys;
+    return row.splits_dq && (pays || problem.dtype == DType::Float32);
   });
   return split != nullptr && (fused == nullptr || split->key.waste() <= fused->key.waste()) ? split
                                                                                             : fused;

@@ -20,7 +20,8 @@ inline KeySplits plan_key_splits(const Problem& problem, int tile_queries, int t
   constexpr double kProductsPerMicrosecond = 9.4e6;
   constexpr double kMergeMicroseconds = 3.0;
   constexpr double kMergedFloatsPerMicrosecond = 0.6e6;
-  const double step = tile_keys * (tile_queries + 64) *
+  const int products = problem.dtype == DType::Float32 ? 3 : 1;
+  const double step = products * tile_keys * (tile_queries + 64) *
                       (problem.head_dim + problem.value_dim + 256) / kProductsPerMicrosecond;
 
   const Sequence sequence = longest_sequence(problem);

@@ -23,18 +23,27 @@ const char* obstacle_to_cuda(const Problem& problem, const Hardware& hardware, c
   return nullptr;
 }
 
-const char* obstacle_to_hopper(const Problem& problem, const Request& request,
-                               const Hardware& hardware, const Build& build) {
+const char* obstacle_to_hopper(const Request& request, const Hardware& hardware,
+                               const Build& build) {
   if (request.family == Family::Efficient) return "the efficient family was asked for";
   if (hardware.architecture != kHopper) return "the flash kernels need sm_90";
   if (!build.flash) return "this build has no flash kernels";
-  if (size_of(problem.dtype) != 2) return "the flash kernels need float16 or bfloat16";
+  return nullptr;
+}
+
+const char* obstacle_to_float32_flash(const Problem& problem, const Request& request) {
+  if (greater(problem.head_dim, problem.value_dim) > kMaxFloat32FlashHeadDim) {
+    return "a float32 head dim is over 128";
+  }
+  if (request.has_mod) return "the flash kernels take no mod in float32";
+  if (problem.is_paged()) return "the flash kernels read no pages in float32";
   return nullptr;
 }
 
 const char* obstacle_to_flash(const Problem& problem, const Request& request,
                               const Hardware& hardware, const Build& build) {
-  if (const char* reason = obstacle_to_hopper(problem, request, hardware, build)) return reason;
+  if (const char* reason = obstacle_to_hopper(request, hardware, build)) return reason;
+  if (problem.dtype == DType::Float32) return obstacle_to_float32_flash(problem, request);
   if (greater(problem.head_dim, problem.value_dim) > kMaxFlashHeadDim) {
     return "a head dim is over 256";
   }
@@ -47,12 +56,14 @@ bool can_pack(const Problem& problem, const Request& request, const Hardware& ha
   const bool dims_fit =
       greater(problem.head_dim, problem.value_dim) <= kMaxFlashHeadDim || is_latent(problem);
   return request.direction == Direction::Forward && !request.has_mod && !problem.has_dropout() &&
-         dims_fit && obstacle_to_hopper(problem, request, hardware, build) == nullptr;
+         dims_fit && size_of(problem.dtype) == 2 &&
+         obstacle_to_hopper(request, hardware, build) == nullptr;
 }
 
 // Of a call that both serve. The flash kernel loads more keys ahead and starts no block for a head,
 // but unless it packs them, each of a group's heads reads the keys again.
 bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
+  if (problem.dtype == DType::Float32) return false;
   if (problem.is_paged()) return packing_outruns_decoding(problem);
   if (!has_plain_scores(problem)) return false;
   if (gains_by_packing(problem)) return true;
@@ -133,7 +144,7 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
     return {Kernel::Decode, "there are few queries for each KV head"};
   }
   if (obstacle != nullptr) return {Kernel::Efficient, obstacle};
-  return {Kernel::Flash, "the GPU is sm_90, the dtype has 16 bits and the head dims are up to 256"};
+  return {Kernel::Flash, "the GPU is sm_90, and the flash kernels serve the head dims"};
 }
 
 StockKernel best_stock_kernel_beaten(Kernel kernel, DType dtype, bool has_mask,

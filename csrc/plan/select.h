@@ -11,6 +11,7 @@
 namespace sdpa_ext {
 
 constexpr int kMaxFlashHeadDim = 256;
+constexpr int kMaxFloat32FlashHeadDim = 128;
 constexpr int kMaxEfficientHeadDim = 512;
 constexpr int kMaxLatentHeadDim = 576;
 constexpr int kMaxLatentValueDim = 512;

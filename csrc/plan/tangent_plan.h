@@ -43,6 +43,9 @@ inline Selection select_tangent_kernel(const Problem& problem, const Hardware& h
   const Selection backward =
       select_kernel(problem, {.direction = Direction::Backward}, hardware, build);
   if (backward.kernel != Kernel::Flash) return {Kernel::Portable, backward.reason};
+  if (problem.dtype == DType::Float32) {
+    return {Kernel::Portable, "no CUDA kernel carries tangents in float32"};
+  }
   if (find_tangent_row(problem, VariantName::General) == nullptr) {
     return {Kernel::Portable, "no CUDA kernel carries tangents past head dim 128"};
   }

@@ -138,6 +138,19 @@ struct Problem {
   // The sizes of the tensors themselves, in which a ragged batch is one entry.
   SDPA_HOST_DEVICE int stored_batch() const { return is_ragged() ? 1 : batch; }
   SDPA_HOST_DEVICE int stored_keys() const { return is_ragged() ? ragged.total_keys : key_length; }
+  int stored_queries() const { return is_ragged() ? ragged.total_queries : query_length; }
+
+  // For what is kept for each tile of a tensor's `stored_rows`. A ragged sequence starts a new
+  // tile, which wastes at most one for each sequence.
+  int tiles_per_head(int stored_rows, int tile_rows) const {
+    return is_ragged() ? stored_rows / tile_rows + batch : ceil_div(stored_rows, tile_rows);
+  }
+  // The first of a sequence, whose first row lies in tile `first` of a ragged tensor.
+  SDPA_HOST_DEVICE int first_tile(int per_head, int head_count, int batch_index, int head,
+                                  int first) const {
+    return is_ragged() ? head * per_head + first + batch_index
+                       : (batch_index * head_count + head) * per_head;
+  }
 
   // Per-query results are dense: (batch, heads, queries), or (heads, total queries) when ragged.
   // `row` includes the sequence's `query_begin`.

@@ -8,10 +8,13 @@
 #include "device/ptx/hints.cuh"
 #include "device/ptx/matrix.cuh"
 #include "device/ptx/mma.cuh"
-#include "device/sm80/split.cuh"
-#include "device/tile/fragment.cuh"
+#include "device/tile/split.cuh"
 
 namespace sdpa_ext::sm80 {
+
+// The parts of a split float32.
+constexpr int kHigh = 0;
+constexpr int kLow = 1;
 
 // The shuffle tells the compiler that the whole warp has one value.
 SDPA_DEVICE int warp_index() { return __shfl_sync(tile::kWholeWarp, threadIdx.x / 32, 0); }
@@ -210,29 +213,25 @@ class SharedTile {
       return data_ + moved(own_offset, 0, 2 * kLanes * turn + part);
     };
 
-    float4 values[kTurns][2];
+    tile::EightFloats values[kTurns];
     float largest = 0.f;
 #pragma unroll
-    for (int i = 0; i < 2 * kTurns; ++i) {
-      const float4 x = values[i / 2][i % 2] = *reinterpret_cast<const float4*>(chunk(i / 2, i % 2));
-      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
+    for (int turn = 0; turn < kTurns; ++turn) {
+      values[turn] = {*reinterpret_cast<const float4*>(chunk(turn, 0)),
+                      *reinterpret_cast<const float4*>(chunk(turn, 1))};
+      largest = fmaxf(largest, values[turn].largest());
     }
     largest = tile::quad_max(largest);
 #pragma unroll
     for (int distance = 4 * kAtOnce; distance < 32; distance *= 2) {
       largest = fmaxf(largest, __shfl_xor_sync(tile::kWholeWarp, largest, distance));
     }
-    const RowScale scale = row_scale(largest);
+    const tile::RowScale scale = tile::row_scale(largest);
     if (place == 0) factors()[row] = scale.outward;
 
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const auto& [left, right] = values[turn];
-      uint4 high, low;
-      split_pair(left.x, left.y, scale, high.x, low.x);
-      split_pair(left.z, left.w, scale, high.y, low.y);
-      split_pair(right.x, right.y, scale, high.z, low.z);
-      split_pair(right.z, right.w, scale, high.w, low.w);
+      const auto [high, low] = values[turn].split(scale);
       *reinterpret_cast<uint4*>(chunk(turn, kHigh)) = high;
       *reinterpret_cast<uint4*>(chunk(turn, kLow)) = low;
     }

@@ -3,6 +3,7 @@
 #include "launch/flash/backward_passes.h"
 #include "launch/flash/mask_source.h"
 #include "launch/flash/planning.h"
+#include "launch/flash/split_copies.h"
 #include "launch/probes.h"
 #include "launch/runtime.h"
 #include "launch/user_mod.h"
@@ -68,13 +69,11 @@ QueryBlocks plan_query_blocks(const Problem& problem, int tile_queries, DqStrate
   QueryBlocks blocks{};
   blocks.queries = tile_queries;
   blocks.tiles = Divisor(ceil_div(problem.query_length, tile_queries));
-  blocks.per_head = problem.is_ragged()
-                        ? problem.ragged.total_queries / tile_queries + problem.batch
-                        : blocks.tiles.value();
+  blocks.per_head = problem.tiles_per_head(problem.stored_queries(), tile_queries);
   blocks.chunks = ceil_div(problem.head_dim, 16);
   const int count = count_of(blocks, problem);
-  blocks.lse_delta =
-      context.allocate<float>(int64_t{count} * floats_in_lse_and_delta(tile_queries));
+  const int floats = floats_in_lse_and_delta(tile_queries, problem.dtype == DType::Float32);
+  blocks.lse_delta = context.allocate<float>(int64_t{count} * floats);
   if (strategy == DqStrategy::Accumulate) {
     blocks.accumulator =
         context.allocate<float4>(int64_t{count} * blocks.chunks * tile_queries * 4);
@@ -91,7 +90,7 @@ MaskGradientRoute mask_gradient_route(const Problem& problem, const ScoreTensor&
       (gradient.head_stride == 0 && problem.heads > 1)) {
     return MaskGradientRoute::Tiles;
   }
-  const bool aligned = gradient.dtype == problem.dtype && problem.key_length % 8 == 0;
+  const bool aligned = size_of(gradient.dtype) == 2 && problem.key_length % 8 == 0;
   // What the kernel has in shared memory includes the options' derivatives.
   return aligned && problem.count(OptionEffect::Transforms) == 0 ? MaskGradientRoute::Rows
                                                                  : MaskGradientRoute::Elements;
@@ -136,9 +135,7 @@ Splits plan_splits(const Problem& problem, const Workload& work, int tile_querie
   const int64_t rows = int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys();
   float* accumulator = allocate_zeros(rows * (problem.head_dim + problem.value_dim), context);
   const auto dense = [&](float* data, int columns) {
-    const int64_t batch_head = int64_t{problem.stored_keys()} * columns;
-    return RowTensor{data, problem.is_ragged() ? 0 : problem.kv_heads * batch_head, batch_head,
-                     columns};
+    return dense_rows(problem, data, problem.kv_heads, problem.stored_keys(), columns);
   };
   splits.key_accumulator = dense(accumulator, problem.head_dim);
   splits.value_accumulator = dense(accumulator + rows * problem.head_dim, problem.value_dim);
@@ -213,12 +210,21 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   };
   BackwardArguments arguments{{problem, outputs, gradients}};
   arguments.group_size = Divisor(problem.group_size());
-  arguments.query = map_of(problem.query, problem.head_dim, row.queries);
   arguments.key = map_of(problem.key, problem.head_dim, row.keys);
   arguments.value = map_of(problem.value, problem.value_dim, row.keys);
-  arguments.grad_out = map_of(gradients.out, problem.value_dim, row.queries);
-  arguments.grad_key = map_of(gradients.key, problem.head_dim, 64);
-  arguments.grad_value = map_of(gradients.value, problem.value_dim, 64);
+  SplitQueries copies{};
+  if (problem.dtype == DType::Float32) {
+    const int dim = row.key.head_dim;
+    copies = {allocate_split_queries(problem, dim, context),
+              allocate_split_queries(problem, dim, context)};
+    arguments.query = map_of(copies.query, dim, row.queries);
+    arguments.grad_out = map_of(copies.grad_out, dim, row.queries);
+  } else {
+    arguments.query = map_of(problem.query, problem.head_dim, row.queries);
+    arguments.grad_out = map_of(gradients.out, problem.value_dim, row.queries);
+    arguments.grad_key = map_of(gradients.key, problem.head_dim, 64);
+    arguments.grad_value = map_of(gradients.value, problem.value_dim, 64);
+  }
   arguments.mask = prepare_mask(problem, row.key.variant, row.queries, context);
   const MaskSource& mask = arguments.mask;
   const int key_tiles = ceil_div(problem.key_length, row.keys);
@@ -255,7 +261,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
       plan_backward_queue(arguments, work, blocks, row.processes_in_kernel, context);
 
   if (strategy == DqStrategy::OwnPass) {
-    run_grad_query_pass(row, arguments, context);
+    run_grad_query_pass(row, arguments, copies, context);
   } else {
     preprocess_backward(arguments, counters, context);
   }

@@ -52,13 +52,15 @@ void postprocess_backward(const BackwardArguments& arguments, const cuda::Contex
   const Problem& problem = arguments.problem;
   const Gradients& gradients = arguments.gradients;
   const Splits& splits = arguments.splits;
-  cuda::with_element(problem.dtype, [&]<class Element>() {
-    if (arguments.blocks.accumulator != nullptr) {
+  if (arguments.blocks.accumulator != nullptr) {
+    cuda::with_element(problem.dtype, [&]<class Element>() {
       const dim3 blocks(
           lesser<int>(arguments.processing.tiles, 6 * context.hardware.multiprocessors));
       cuda::launch<postprocess_query_kernel<Element>>(
           {blocks, kPassThreads, cuda::LaunchOrder::ProgrammaticDependent}, context, arguments);
-    }
+    });
+  }
+  cuda::with_any_element(problem.dtype, [&]<class Element>() {
     if (splits.count.value() > 1) {
       postprocess_rows<Element>(problem, splits.key_accumulator, gradients.key, problem.head_dim,
                                 context);

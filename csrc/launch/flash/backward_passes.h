@@ -15,7 +15,7 @@ void preprocess_backward(const ProcessArguments&, Counters, const cuda::Context&
 
 // In its place, for a row that has this kernel: computes dQ and the LSE and delta.
 void run_grad_query_pass(const cuda::FlashBackwardRow&, const BackwardArguments&,
-                         const cuda::Context&);
+                         const SplitQueries&, cuda::Context&);
 
 // Rounds the accumulators that are left into the gradients.
 void postprocess_backward(const BackwardArguments&, const cuda::Context&);

@@ -2,12 +2,13 @@
 #include "launch/flash/backward_passes.h"
 #include "launch/flash/mask_source.h"
 #include "launch/flash/planning.h"
+#include "launch/flash/split_copies.h"
 #include "launch/runtime.h"
 
 namespace sdpa_ext::flash {
 
 void run_grad_query_pass(const cuda::FlashBackwardRow& row, const BackwardArguments& backward,
-                         const cuda::Context& context) {
+                         const SplitQueries& copies, cuda::Context& context) {
   const Problem& problem = backward.problem;
   const auto map_of = [&](const RowTensor& rows) {
     return make_tensor_map(rows, problem.dtype, problem.value_dim, row.dq_queries);
@@ -15,8 +16,14 @@ void run_grad_query_pass(const cuda::FlashBackwardRow& row, const BackwardArgume
   GradQueryArguments arguments{
       forward_arguments(problem, backward.outputs, for_tiles_of(row.dq_queries, backward.mask),
                         row.dq_queries, row.dq_keys),
-      map_of(backward.gradients.out), map_of(backward.outputs.out), backward.gradients,
-      backward.blocks};
+      map_of(backward.gradients.out),
+      map_of(backward.outputs.out),
+      backward.gradients,
+      backward.blocks,
+      copies};
+  if (problem.dtype == DType::Float32) {
+    split_keys(arguments, row.key.head_dim, row.dq_keys, context, backward.gradients);
+  }
   const Workload work = tiles_of_queries(problem, backward.mask, row.dq_queries);
   const int blocks = count_blocks(work, 1, context.hardware);
   arguments.queue.schedule = plan_schedule(work, blocks);

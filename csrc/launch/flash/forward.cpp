@@ -2,6 +2,7 @@
 #include "launch/flash/mask_source.h"
 #include "launch/flash/packed_forward.h"
 #include "launch/flash/planning.h"
+#include "launch/flash/split_copies.h"
 #include "launch/merge.h"
 #include "launch/probes.h"
 #include "launch/runtime.h"
@@ -60,6 +61,7 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
   const MaskSource mask =
       prepare_mask(problem, row->key.variant, row->queries, context, /*transposed_too=*/false);
   ForwardArguments arguments = forward_arguments(problem, outputs, mask, row->queries, row->keys);
+  if (problem.dtype == DType::Float32) split_keys(arguments, row->key.head_dim, row->keys, context);
   arguments.splits = Divisor(splits.count);
   arguments.split_results = allocate_split_results(problem, splits.count, context);
 

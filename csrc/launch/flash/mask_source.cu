@@ -29,7 +29,7 @@ ScoreTensor padded_copy(const Problem& problem, const BlockMap& map, cuda::Conte
   const DType dtype = problem.dtype;
   const PaddedShape shape(problem);
   void* data = context.allocate_bytes(shape.size() * size_of(dtype));
-  cuda::with_element(dtype, [&]<class Element>() {
+  cuda::with_any_element(dtype, [&]<class Element>() {
     const dim3 blocks(shape.parts());
     cuda::launch<pad_mask_kernel<Element>>({blocks, kPadThreads}, context, problem.mask, map, shape,
                                            problem.key_length, static_cast<Element*>(data));

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdlib>
-#include <stdexcept>
 #include <string>
 
 #include "device/sm90/forward/arguments.h"
 #include "launch/flash/tensor_map.h"
+#include "launch/kernels.h"
 #include "launch/rows.h"
 #include "plan/schedule.h"
 #include "plan/tile_count.h"
@@ -36,11 +36,17 @@ const Row& choose_row([[maybe_unused]] std::span<const Row> rows, const Problem&
   }
   if (row == nullptr) row = find(VariantName::General);
   if (row == nullptr) {
-    throw std::runtime_error("sdpa_ext: no row of the tuning table serves head dims " +
+    throw cuda::FlashRefused("no row of the tuning table serves this dtype at head dims " +
                              std::to_string(problem.head_dim) + " and " +
                              std::to_string(problem.value_dim));
   }
   return *row;
+}
+
+// Scratch memory as a (batch, heads, rows, columns) tensor.
+inline RowTensor dense_rows(const Problem& problem, float* data, int heads, int rows, int columns) {
+  const int64_t batch_head = int64_t{rows} * columns;
+  return {data, problem.is_ragged() ? 0 : heads * batch_head, batch_head, columns};
 }
 
 // Whether the batch shares a bias that is too large for the cache to hold all its heads.
@@ -65,12 +71,17 @@ inline bool schedules_dynamically(const Problem& problem, const Workload& work) 
   return work.uneven || (problem.key_length <= 256 && bytes >= kBytesWorthACounter);
 }
 
-// These two serve the kernels whose blocks own queries: the forward, and dQ's own pass.
+// These two serve the kernels whose blocks own queries: the forward, and dQ's own pass. In float32,
+// split_keys must follow.
 inline ForwardArguments forward_arguments(const Problem& problem, const Outputs& outputs,
                                           const MaskSource& mask, int tile_queries, int tile_keys) {
+  const auto streamed = [&](const RowTensor& rows, int dim) {
+    return size_of(problem.dtype) == 2 ? make_tensor_map(rows, problem.dtype, dim, tile_keys)
+                                       : TensorMap{};
+  };
   return {.query = make_tensor_map(problem.query, problem.dtype, problem.head_dim, tile_queries),
-          .key = make_tensor_map(problem.key, problem.dtype, problem.head_dim, tile_keys),
-          .value = make_tensor_map(problem.value, problem.dtype, problem.value_dim, tile_keys),
+          .key = streamed(problem.key, problem.head_dim),
+          .value = streamed(problem.value, problem.value_dim),
           .mask = mask,
           .problem = problem,
           .outputs = outputs,

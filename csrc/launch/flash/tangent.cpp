@@ -160,8 +160,7 @@ void run_over_keys(const TangentRow& row, HvpKeyArguments& arguments, bool order
 
 QueryBlocks allocate_terms(const Problem& problem, int queries, cuda::Context& context) {
   QueryBlocks blocks{.queries = queries};
-  blocks.per_head = problem.is_ragged() ? problem.ragged.total_queries / queries + problem.batch
-                                        : ceil_div(problem.query_length, queries);
+  blocks.per_head = problem.tiles_per_head(problem.stored_queries(), queries);
   const int64_t count =
       checked_tile_count(int64_t{problem.stored_batch()} * problem.heads * blocks.per_head);
   blocks.lse_delta = &context.allocate<QueryTerms<float>>(count * queries)->shift;

@@ -92,7 +92,7 @@ struct Shape {
   static constexpr bool kBackward = kGiven.pass != Pass::Forward;
   static constexpr bool kTransposed = kGiven.transposed();
   static constexpr bool kInRegisters = kGiven.home == Home::Registers;
-  static constexpr bool kSplit = sizeof(Element) == 4;  // See split.cuh.
+  static constexpr bool kSplit = sizeof(Element) == 4;  // See tile/split.cuh.
 
   static_assert(sizeof(Element) == kGiven.element_bytes);
   static_assert(kStrips == 1 || kStrips == 2);

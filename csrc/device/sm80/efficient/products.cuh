@@ -94,12 +94,14 @@ SDPA_DEVICE void multiply_across(float* sums, const Square<Shape>& left,
 }
 
 // The factor of the streamed row behind each of the lane's slots.
-template <class Shape>
-SDPA_DEVICE float column_factor(const StreamedTile<Shape>& streamed, int slot) {
-  const auto* pairs = reinterpret_cast<const float2*>(streamed.factors());
-  const float2 pair = pairs[tile::lane() % 4 + slot / 2 * 4];
-  return slot % 2 == 0 ? pair.x : pair.y;
-}
+struct ColumnFactors {
+  const float* of_rows;
+
+  SDPA_DEVICE float operator[](int slot) const {
+    const float2 pair = reinterpret_cast<const float2*>(of_rows)[tile::lane() % 4 + slot / 2 * 4];
+    return slot % 2 == 0 ? pair.x : pair.y;
+  }
+};
 
 template <class Shape>
   requires(!Shape::kSplit)
@@ -170,7 +172,7 @@ SDPA_DEVICE void score_product(Scores<Shape>& scores, Warp<Shape> warp,
 #pragma unroll
   for (int strip = 0; strip < Shape::kStrips; ++strip) {
     scores[strip].for_each([&](float& x, int half, int slot) {
-      x = __fmul_rn(x, resident.factor(strip, half) * column_factor(streamed, slot));
+      x = __fmul_rn(x, resident.factor(strip, half) * ColumnFactors{streamed.factors()}[slot]);
     });
   }
 }
@@ -218,35 +220,23 @@ struct Weights {
   Square<Shape> squares[Shape::kStrips][Shape::kColumns / 16];
   float factors[Shape::kStrips][2];  // Of split rows.
 
-  // Split weights take in the factors of the rows that they will multiply.
   SDPA_DEVICE Weights(const Scores<Shape>& weights, const StreamedTile<Shape>& streamed) {
 #pragma unroll
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
-      auto fragment = weights[strip];
-      [[maybe_unused]] RowScale scales[2];
+      const auto put = [&](int part, const tile::Operand<Shape::kColumns>& operand) {
+#pragma unroll
+        for (int i = 0; i < Shape::kColumns / 4; ++i) {
+          squares[strip][i / 4].parts[part][i % 4] = operand.pairs[i];
+        }
+      };
       if constexpr (Shape::kSplit) {
-        float largest[2] = {0.f, 0.f};
-        fragment.for_each([&](float& x, int half, int slot) {
-          x *= column_factor(streamed, slot);
-          largest[half] = fmaxf(largest[half], fabsf(x));
-        });
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          scales[half] = row_scale(tile::quad_max(largest[half]));
-          factors[strip][half] = scales[half].outward;
-        }
-      }
-#pragma unroll
-      for (int pair = 0; pair < Shape::kColumns / 4; ++pair) {
-        const float first = fragment.values[2 * pair];
-        const float second = fragment.values[2 * pair + 1];
-        auto& parts = squares[strip][pair / 4].parts;
-        if constexpr (Shape::kSplit) {
-          split_pair(first, second, scales[pair % 2], parts[kHigh][pair % 4],
-                     parts[kLow][pair % 4]);
-        } else {
-          parts[0][pair % 4] = ptx::pack<typename Shape::Element>(first, second);
-        }
+        const auto split = tile::split_weights(weights[strip], ColumnFactors{streamed.factors()});
+        put(kHigh, split.high);
+        put(kLow, split.low);
+        factors[strip][0] = split.factors[0];
+        factors[strip][1] = split.factors[1];
+      } else {
+        put(0, tile::to_operand<typename Shape::Element>(weights[strip]));
       }
     }
   }

@@ -34,7 +34,7 @@ SDPA_DEVICE void add_row(float* row, int columns, const tile::Fragment<kColumns>
                          int half, float gain) {
 #pragma unroll
   for (int j = 0; j < kColumns / 8; ++j) {
-    if (row == nullptr || 8 * j >= columns) break;
+    if (row == nullptr || 8 * j + tile::first_column_of_lane() >= columns) break;
     atomicAdd(reinterpret_cast<float2*>(row + 8 * j + tile::first_column_of_lane()),
               float2{fragment(half, 2 * j) * gain, fragment(half, 2 * j + 1) * gain});
   }

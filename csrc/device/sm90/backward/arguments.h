@@ -21,14 +21,16 @@ struct QueryBlocks {
 
   SDPA_HOST_DEVICE int index(const Problem& problem, const Sequence& sequence, int batch, int head,
                              int tile) const {
-    // A ragged sequence starts a new block, which wastes at most one for each sequence.
-    return problem.is_ragged() ? head * per_head + sequence.query_begin / queries + batch + tile
-                               : (batch * problem.heads + head) * per_head + tile;
+    return problem.first_tile(per_head, problem.heads, batch, head,
+                              sequence.query_begin / queries) +
+           tile;
   }
 };
 
-// The size of a StoredLseAndDelta, for a tile size known at run time.
-SDPA_HOST_DEVICE constexpr int floats_in_lse_and_delta(int queries) { return 4 + 3 * queries; }
+// The size of a StoredLseAndDelta or a LseDeltaAndFactors, for a tile size known at run time.
+SDPA_HOST_DEVICE constexpr int floats_in_lse_and_delta(int queries, bool with_factors = false) {
+  return 4 + (with_factors ? 5 : 3) * queries;
+}
 
 // How the mask's gradient leaves the backward kernel.
 enum class MaskGradientRoute : uint8_t {
@@ -111,11 +113,17 @@ struct BackwardArguments : ProcessArguments {
   MaskSource mask;
 };
 
+// In float32, the copies that dQ's pass splits for the backward kernel to stream.
+struct SplitQueries {
+  RowTensor query, grad_out;
+};
+
 // Of dQ's own pass, which runs on the forward's producer.
 struct GradQueryArguments : ForwardArguments {
   TensorMap grad_out, out;
   Gradients gradients;
   QueryBlocks blocks;
+  SplitQueries copies;
 };
 
 }  // namespace sdpa_ext::flash

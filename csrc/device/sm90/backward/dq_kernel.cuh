@@ -3,7 +3,8 @@
 // a second time.
 //
 // It is laid out like the forward: each consumer warpgroup owns 64 queries, and keeps their dQ in
-// registers. It runs first, and leaves the LSE and delta for the backward kernel.
+// registers. It runs first, and leaves the LSE and delta for the backward kernel. In float32, which
+// always has this pass, it leaves the split queries and output's gradient too.
 #pragma once
 
 #include "device/sm90/backward/lse_and_delta.cuh"
@@ -21,10 +22,11 @@ struct GradQueryTuning {
   static constexpr int kQueries = Row::kDqQueries;
   static constexpr int kKeys = Row::kDqKeys;
   static constexpr int kStages = Row::kDqStages;
-  static constexpr int kQueryStages = 1;
+  static constexpr int kQueryStages = Row::kDqQueryStages;
   static constexpr int kMaskStages = Row::kDqStages - 1;  // Keys are held a step longer.
   static constexpr bool kQueryInRegisters = Row::kDqInRegisters;
   static constexpr bool kLeanProducer = Row::kLeanProducer;
+  static constexpr bool kPingPong = Row::kDqPingPong;
 
   static constexpr int kBlockQueries = Row::kQueries;  // Of the QueryBlocks.
   static_assert(kQueries % kBlockQueries == 0, "A tile must fill whole blocks of lse_delta.");
@@ -32,7 +34,9 @@ struct GradQueryTuning {
 
 template <class Element, class Variant, class Row>
 struct GradQueryConfig : ForwardConfig<Element, Variant, GradQueryTuning<Row>> {
-  static_assert(Variant::kOnlyAdds, "dQ's own pass takes no derivative of a mod.");
+  static_assert(kSameType<typename Variant::User, score::NoUser>,
+                "A mod's dQ has no pass of its own.");
+  static_assert(!kIsSplit<Element> || !Row::kDqInRegisters);
   using Arguments = GradQueryArguments;
   static constexpr bool kForGradient = true;
 
@@ -48,6 +52,9 @@ class GradQueryConsumer {
   using MaskReader = PipelinedMaskReader<Variant, ForwardShared<Config>>;
   using Site = score::Site<Element, score::OneHead<false>, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
+  using QueryAddend = Addend<Element, Config::kHeadDim>;
+  // Whether a tile's share of dQ is computed in the next step. Float32 has no room for its keys.
+  static constexpr bool kLags = !Config::kSplit;
 
  public:
   SDPA_DEVICE GradQueryConsumer(const GradQueryArguments& arguments, const User& user,
@@ -57,46 +64,69 @@ class GradQueryConsumer {
         user_(user),
         shared_(shared),
         warp_(warp),
+        ping_pong_{static_cast<uint32_t>(warp) / 4},
         mask_(arguments.mask, shared, warp) {}
 
   SDPA_DEVICE void run() {
+    ping_pong_.open();
     for (; receive_work(); ++works_) {
-      step<true>();
-      while (!step_.flags.last()) step<false>();
-      start_grad_query();
-      finish_grad_query();
+      if constexpr (kLags) {
+        step<false>();
+        while (!step_.flags.last()) step<true>();
+        add_to_grad_query();
+      } else {
+        grad_query_.fill(0.f);
+        do {
+          step<false>();
+          add_to_grad_query();
+        } while (!step_.flags.last());
+      }
       store_grad_query();
     }
+    ping_pong_.close();
   }
 
  private:
-  // Starts this tile's scores and dP, and the last tile's share of dQ. Each product hides the
-  // arithmetic on the one before.
-  template <bool kFirst>
+  // Starts this tile's scores and dP, and with kAddsLast the last tile's share of dQ. Each product
+  // hides the arithmetic on the one before.
+  template <bool kAddsLast>
   SDPA_DEVICE void step() {
     shared_.key_ring.wait_until_full(steps_);
     shared_.value_ring.wait_until_full(steps_);
     step_ = shared_.step[steps_];
 
-    Scores weights, grad_scores;
+    Scores weights, grad_scores, derivative;
+    QueryAddend addend;
+    ping_pong_.take();
     start_scores_and_grad_weights(weights, grad_scores);
     score_mod_.prepare(site());
-    if constexpr (!kFirst) start_grad_query();
+    if constexpr (kAddsLast) start_grad_query(addend);
+    ping_pong_.pass();
 
-    finish_product<kFirst ? 1 : 2>(weights);
-    recover_weights(weights);
-    finish_product<kFirst ? 0 : 1>(grad_scores);
+    finish_product<1 + kAddsLast>(weights);
+    recover_weights(weights, derivative);
+    finish_product<kAddsLast>(grad_scores);
     shared_.value_ring.release(steps_);
     if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);
-    differentiate_softmax(grad_scores, weights);
+    differentiate(grad_scores, weights, derivative);
 
-    if constexpr (kFirst) {
+    if constexpr (kAddsLast) {
+      finish_grad_query(addend);
+    } else if constexpr (kLags) {
       grad_query_.fill(0.f);
-    } else {
-      finish_grad_query();
     }
-    grad_scores_ = tile::to_operand<Element>(grad_scores);
+    if constexpr (Config::kSplit) {
+      grad_scores_ = tile::split_weights(grad_scores, shared_.factors[steps_].key);
+    } else {
+      grad_scores_ = tile::to_operand<Element>(grad_scores);
+    }
     ++steps_;
+  }
+
+  SDPA_DEVICE void add_to_grad_query() {
+    QueryAddend addend;
+    start_grad_query(addend);
+    finish_grad_query(addend);
   }
 
   SDPA_DEVICE bool receive_work() {
@@ -108,17 +138,27 @@ class GradQueryConsumer {
       grad_out_ = shared_.grad_out[works_].to_registers(16 * warp_);
       ptx::fence_for_async_units();
       shared_.query_ring.release(works_);
+    } else if constexpr (Config::kSplit) {
+      query_factors_ = split(shared_.query[works_], problem_.head_dim, arguments_.copies.query);
+      grad_out_factors_ =
+          split(shared_.grad_out[works_], problem_.value_dim, arguments_.copies.grad_out);
     }
     publish_lse_and_delta();
     return true;
   }
 
+  template <class Tile>
+  SDPA_DEVICE RowFactors split(Tile& rows, int columns, const RowTensor& copy) const {
+    return rows.split(warp_, columns, {row_of(copy, 0), row_of(copy, 1)});
+  }
+
   // A quad shares each of its rows, 16 bytes to a lane. The output comes from the L2 cache, and
   // all its loads are in flight together: a lane with nothing to read repeats another's.
   SDPA_DEVICE void compute_lse_and_delta() {
-    constexpr int kParts = ceil_div(Config::kValueDim, 32);
+    constexpr int kChunk = 16 / sizeof(Element);
+    constexpr int kParts = ceil_div(Config::kValueDim, 4 * kChunk);
     const Sequence& sequence = work().sequence;
-    const auto column_of = [&](int part) { return 32 * part + 4 * tile::first_column_of_lane(); };
+    const auto column_of = [&](int part) { return kChunk * (4 * part + tile::lane() % 4); };
     uint4 out[2][kParts];
     RowStatistics statistics[2];
     float grad_lse[2];
@@ -128,7 +168,7 @@ class GradQueryConsumer {
       const Element* source = arguments_.outputs.out.row<Element>(work().batch, work().head, row);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const int column = lesser(column_of(part), problem_.value_dim - 8);
+        const int column = lesser(column_of(part), problem_.value_dim - kChunk);
         out[half][part] = __ldcs(reinterpret_cast<const uint4*>(source + column));
       }
       const int64_t index = problem_.row_index(work().batch, work().head, row);
@@ -160,11 +200,20 @@ class GradQueryConsumer {
     if (tile * kQueries >= work().sequence.query_length) return;
     const QueryBlocks& blocks = arguments_.blocks;
     const int block = blocks.index(problem_, work().sequence, work().batch, work().head, tile);
-    float* target = blocks.lse_delta + int64_t{block} * floats_in_lse_and_delta(kQueries);
+    float* target =
+        blocks.lse_delta + int64_t{block} * floats_in_lse_and_delta(kQueries, Config::kSplit);
     // The first two lanes of a quad write a row each.
     const int half = tile::lane() % 4;
     const LseAndDelta own = half == 0 ? lse_delta_[0] : lse_delta_[1];
-    if (half < 2) own.store(target, kQueries, place().row(half) - tile * kQueries);
+    const int query = place().row(half) - tile * kQueries;
+    if (half < 2) {
+      own.store(target, kQueries, query);
+      if constexpr (Config::kSplit) {
+        const auto of = [&](const RowFactors& rows) { return half == 0 ? rows.of[0] : rows.of[1]; };
+        LseDeltaAndFactors<kQueries>::store_factors(target, query, of(query_factors_),
+                                                    of(grad_out_factors_));
+      }
+    }
     // There are 16 flags, one for each 16 queries. A shorter tile repeats its own to fill them.
     const int flag = first_row % kQueries / 16 + tile::lane() * (kQueries / 16);
     if (flag < 16) reinterpret_cast<uint8_t*>(target)[flag] = any_shift_;
@@ -184,20 +233,22 @@ class GradQueryConsumer {
     }
   }
 
-  SDPA_DEVICE void start_grad_query() {
-    start_product<Element, Config::kKeys>(grad_query_, grad_scores_, shared_.key[steps_ - 1].down(),
-                                          true);
+  SDPA_DEVICE void start_grad_query(QueryAddend& addend) {
+    addend.start(grad_query_, grad_scores_, shared_.key[steps_ - 1]);
   }
 
-  SDPA_DEVICE void finish_grad_query() {
-    finish_product<0>(grad_query_);
+  SDPA_DEVICE void finish_grad_query(QueryAddend& addend) {
+    addend.template finish<0>(grad_query_);
     shared_.key_ring.release(steps_ - 1);
   }
 
-  // Turns scores into the forward's weights, before dropout.
-  SDPA_DEVICE void recover_weights(Scores& scores) {
+  // Turns scores into the forward's weights, before dropout, and finds the mods' derivative.
+  SDPA_DEVICE void recover_weights(Scores& scores, Scores& derivative) {
+    if constexpr (Config::kSplit) query_factors_.restore(scores, shared_.factors[steps_].key);
     float scale = problem_.scale;
-    score_mod_.apply(scores, scale, site(), score::NoChain());
+    if (ScoreMod::has_derivative(problem_)) derivative.fill(1.f);
+    score_mod_.apply(scores, scale, site(),
+                     [&](int half, int slot, float factor) { derivative(half, slot) *= factor; });
     if (any_shift_) [[unlikely]] {
       scores.for_each(
           [&](float& x, int half, int) { x = __fmul_rn(x, scale) - lse_delta_[half].lse.shift; });
@@ -211,8 +262,10 @@ class GradQueryConsumer {
     mask_.release(step_.flags.partial());
   }
 
-  // Turns dP into dS = P * (dP - delta).
-  SDPA_DEVICE void differentiate_softmax(Scores& grad, const Scores& weights) const {
+  // Turns dP into dS = P * (dP - delta), and takes that back through the mods.
+  SDPA_DEVICE void differentiate(Scores& grad, const Scores& weights,
+                                 const Scores& derivative) const {
+    if constexpr (Config::kSplit) grad_out_factors_.restore(grad, shared_.factors[steps_].value);
     if (Variant::drops(problem_)) {
       const float probability = problem_.dropout.probability;
       tile::drop_weights(grad, place(), DropoutStream(work().dropout),
@@ -222,18 +275,25 @@ class GradQueryConsumer {
     grad.for_each([&](float& x, int half, int slot) {
       x = weights(half, slot) * (x - lse_delta_[half].delta);
     });
+    if (ScoreMod::has_derivative(problem_)) {
+      grad.for_each([&](float& x, int half, int slot) { x *= derivative(half, slot); });
+    }
   }
 
   SDPA_DEVICE void store_grad_query() const {
-    const RowTensor& target = arguments_.gradients.query;
-    const Sequence& sequence = work().sequence;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = place().row(half);
-      Element* start = target.row<Element>(work().batch, work().head, sequence.query_begin + row);
-      tile::store_row(row < sequence.query_length ? start : nullptr, problem_.head_dim, grad_query_,
+      tile::store_row(row_of(arguments_.gradients.query, half), problem_.head_dim, grad_query_,
                       half, problem_.scale);
     }
+  }
+
+  // One of the lane's two rows, or null if it does not exist.
+  SDPA_DEVICE Element* row_of(const RowTensor& tensor, int half) const {
+    const Sequence& sequence = work().sequence;
+    const int row = place().row(half);
+    Element* start = tensor.row<Element>(work().batch, work().head, sequence.query_begin + row);
+    return row < sequence.query_length ? start : nullptr;
   }
 
   SDPA_DEVICE const ForwardWork& work() const { return shared_.work[works_]; }
@@ -259,6 +319,7 @@ class GradQueryConsumer {
   const User& user_;
   ForwardShared<Config>& shared_;
   const uint32_t warp_;
+  const PingPong<Config::kWarpgroups, Config::kPingPong> ping_pong_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
   uint32_t steps_ = 0;
@@ -271,7 +332,8 @@ class GradQueryConsumer {
 
   tile::Operand<Config::kHeadDim> query_;  // These two if kQueryInRegisters.
   tile::Operand<Config::kValueDim> grad_out_;
-  tile::Operand<Config::kKeys> grad_scores_;  // Of the step before.
+  RowFactors query_factors_, grad_out_factors_;    // If kSplit.
+  WeightsOf<Element, Config::kKeys> grad_scores_;  // Of the step before.
   tile::Fragment<Config::kHeadDim> grad_query_;
 };
 

@@ -105,7 +105,7 @@ struct NoGradQuery {
   SDPA_DEVICE NoGradQuery(const BackwardArguments&, BackwardShared<Config>&, int) {}
 
   template <bool kFirst>
-  SDPA_DEVICE void start(Part&, const tile::Operand<Config::kQueries>&, uint32_t, uint32_t) {}
+  SDPA_DEVICE void start(Part&, const auto& /*grad_scores*/, uint32_t, uint32_t) {}
   template <bool kFirst>
   SDPA_DEVICE void finish(Part&, GradientWriter<Config>&, uint32_t, uint32_t) {}
   SDPA_DEVICE void end_work(GradientWriter<Config>&, uint32_t, uint32_t) {}

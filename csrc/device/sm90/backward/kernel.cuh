@@ -29,6 +29,9 @@ class BackwardConsumer {
   static constexpr bool kGradScores = Config::kGradScores;
   using Scores = tile::Fragment<kQueries>;
   using PerQuery = PrefetchedValues<kQueries>;
+  static constexpr int kAtOnce = 64;  // The columns of an addend that fit beside dK and dV.
+  using KeyAddend = Addend<Element, Config::kHeadDim, kAtOnce>;
+  using ValueAddend = Addend<Element, Config::kValueDim, kAtOnce>;
 
   // What the backward of the score mod needs from its forward. Unused parts take no registers.
   struct ModTape {
@@ -44,15 +47,18 @@ class BackwardConsumer {
         user_(user),
         shared_(shared),
         warp_(warp),
+        ping_pong_{static_cast<uint32_t>(warp) / 4},
         writer_(arguments, shared, warp),
         grad_query_(arguments, shared, warp),
         mask_(arguments.mask, shared, warp) {}
 
   SDPA_DEVICE void run() {
+    ping_pong_.open();
     for (;; ++works_) {
       shared_.key_ring.wait_until_full(works_);
       if (work().batch < 0) break;
       if (work().has_steps) {
+        if constexpr (Config::kSplit) split_keys_and_values();
         step<true>();
         while (!flags_.last()) step<false>();
       } else {
@@ -60,6 +66,7 @@ class BackwardConsumer {
       }
       end_work();
     }
+    ping_pong_.close();
     writer_.close();
   }
 
@@ -73,9 +80,13 @@ class BackwardConsumer {
     Scores weights, grad_scores;
     ModTape tape;
     typename GradQuery::Part grad_query;
+    KeyAddend to_key;
+    ValueAddend to_value;
 
+    ping_pong_.take();
     start_scores(weights);                    // S = K Q^T
     start_grad_weights<kFirst>(grad_scores);  // dP = V dO^T
+    ping_pong_.pass();
     finish_scores(weights);
     recover_weights(weights, any_shift, lse, tape);  // P = exp(mod(S) - LSE)
     const PerQuery delta(shared_.lse_delta[steps_].delta);
@@ -83,12 +94,18 @@ class BackwardConsumer {
     finish_grad_weights(grad_scores);
     differentiate_softmax(grad_scores, weights, delta);  // dS = P (dP - delta)
     differentiate_mods(grad_scores, tape);
-    start_grad_value<kFirst>(weights);                          // dV += P dO
-    start_grad_query_and_key<kFirst>(grad_scores, grad_query);  // dQ = dS^T K, dK += dS Q
-    finish_grad_value<kFirst>();
+    start_grad_value<kFirst>(weights, to_value);                        // dV += P dO
+    start_grad_query_and_key<kFirst>(grad_scores, grad_query, to_key);  // dQ = dS^T K, dK += dS Q
+    finish_grad_value<kFirst>(to_value);
     grad_query_.template finish<kFirst>(grad_query, writer_, works_, steps_);
-    finish_grad_key();
+    finish_grad_key(to_key);
     shared_.query_ring.release(steps_++);
+  }
+
+  SDPA_DEVICE void split_keys_and_values() {
+    key_factors_ = shared_.key[works_].split(warp_, problem_.head_dim);
+    shared_.value_ring.wait_until_full(works_);
+    value_factors_ = shared_.value[works_].split(warp_, problem_.value_dim);
   }
 
   // No query sees these keys.
@@ -117,7 +134,7 @@ class BackwardConsumer {
   SDPA_DEVICE void start_scores(Scores& scores) {
     const auto query = shared_.query[steps_].across();
     auto key = shared_.key[works_].across(warpgroup() * kWarpgroupRows);
-    start_product<Element, Config::kHeadDim>(scores, key, query, false);
+    start_product<Element, Config::kHeadDim, /*kTransposed=*/true>(scores, key, query, false);
     score_mod_.prepare(site());
   }
 
@@ -127,18 +144,25 @@ class BackwardConsumer {
       if constexpr (kFirst) shared_.value_ring.wait_until_full(works_);
       shared_.grad_out_ring.wait_until_full(steps_);
       auto value = shared_.value[works_].across(warpgroup() * kWarpgroupRows);
-      start_product<Element, Config::kValueDim>(grad_weights, value,
-                                                shared_.grad_out[steps_].across(), false);
+      start_product<Element, Config::kValueDim, /*kTransposed=*/true>(
+          grad_weights, value, shared_.grad_out[steps_].across(), false);
     }
   }
 
-  SDPA_DEVICE void finish_scores(Scores& scores) { finish_product<kGradScores>(scores); }
+  SDPA_DEVICE void finish_scores(Scores& scores) {
+    finish_product<kGradScores>(scores);
+    if constexpr (Config::kSplit)
+      key_factors_.restore(scores, shared_.lse_delta[steps_].query_factors);
+  }
 
   SDPA_DEVICE void finish_grad_weights(Scores& grad_weights) {
     if constexpr (kGradScores) {
       finish_product<0>(grad_weights);
       if constexpr (!kGradValue) shared_.grad_out_ring.release(steps_);
       if (flags_.last()) shared_.value_ring.release(works_);
+      if constexpr (Config::kSplit) {
+        value_factors_.restore(grad_weights, shared_.lse_delta[steps_].grad_out_factors);
+      }
     }
   }
 
@@ -153,7 +177,7 @@ class BackwardConsumer {
     });
     if (any_shift) [[unlikely]] {
       const auto* stored =
-          reinterpret_cast<const StoredLseAndDelta<kQueries>*>(arguments_.blocks.lse_delta);
+          reinterpret_cast<const typename Config::StoredTerms*>(arguments_.blocks.lse_delta);
       const auto& shift = stored[shared_.step[steps_].block].shift;
 #pragma unroll
       for (int slot = 0; slot < Scores::kSlots; ++slot) {
@@ -206,35 +230,47 @@ class BackwardConsumer {
   }
 
   template <bool kFirst>
-  SDPA_DEVICE void start_grad_value(const Scores& weights) {
+  SDPA_DEVICE void start_grad_value(const Scores& weights, ValueAddend& addend) {
     if constexpr (kGradValue) {
       if constexpr (!kGradScores) shared_.grad_out_ring.wait_until_full(steps_);
-      auto operand = tile::to_operand<Element>(weights);
-      start_product<Element, kQueries>(grad_value_, operand, shared_.grad_out[steps_].down(),
-                                       !kFirst);
+      auto operand = to_operand<kOfValue>(weights);
+      addend.start(grad_value_, operand, shared_.grad_out[steps_], !kFirst);
     }
   }
 
   template <bool kFirst>
   SDPA_DEVICE void start_grad_query_and_key(const Scores& grad_scores,
-                                            typename GradQuery::Part& grad_query) {
+                                            typename GradQuery::Part& grad_query,
+                                            KeyAddend& addend) {
     if constexpr (kGradScores) {
-      auto operand = tile::to_operand<Element>(grad_scores);
+      auto operand = to_operand<kOfKey>(grad_scores);
       grad_query_.template start<kFirst>(grad_query, operand, works_, steps_);
-      start_product<Element, kQueries>(grad_key_, operand, shared_.query[steps_].down(), !kFirst);
+      addend.start(grad_key_, operand, shared_.query[steps_], !kFirst);
     }
   }
 
   template <bool kFirst>
-  SDPA_DEVICE void finish_grad_value() {
+  SDPA_DEVICE void finish_grad_value(ValueAddend& addend) {
     if constexpr (kGradValue) {
-      finish_product<kGradScores + (kFirst ? 0 : GradQuery::kProducts)>(grad_value_);
+      addend.template finish<kGradScores + (kFirst ? 0 : GradQuery::kProducts)>(grad_value_);
       shared_.grad_out_ring.release(steps_);
     }
   }
 
-  SDPA_DEVICE void finish_grad_key() {
-    if constexpr (kGradScores) finish_product<0>(grad_key_);
+  SDPA_DEVICE void finish_grad_key(KeyAddend& addend) {
+    if constexpr (kGradScores) addend.template finish<0>(grad_key_);
+  }
+
+  // For the product that gives this gradient.
+  template <GradientOf kGradient>
+  SDPA_DEVICE WeightsOf<Element, kQueries> to_operand(const Scores& weights) const {
+    if constexpr (Config::kSplit) {
+      const auto& terms = shared_.lse_delta[steps_];
+      return tile::split_weights(
+          weights, kGradient == kOfKey ? terms.query_factors : terms.grad_out_factors);
+    } else {
+      return tile::to_operand<Element>(weights);
+    }
   }
 
   SDPA_DEVICE const BackwardWork& work() const { return shared_.work[works_]; }
@@ -265,6 +301,7 @@ class BackwardConsumer {
   const User& user_;
   BackwardShared<Config>& shared_;
   const uint32_t warp_;
+  const PingPong<Config::kWarpgroups, Config::kPingPong> ping_pong_;
   GradientWriter<Config> writer_;
   GradQuery grad_query_;
   MaskReader mask_;
@@ -273,6 +310,7 @@ class BackwardConsumer {
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
   uint32_t steps_ = 0;
   StepFlags flags_;
+  RowFactors key_factors_, value_factors_;  // If kSplit.
 
   tile::Fragment<Config::kHeadDim> grad_key_;
   tile::Fragment<Config::kValueDim> grad_value_;

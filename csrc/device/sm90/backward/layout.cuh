@@ -9,6 +9,7 @@
 #include "device/sm90/backward/staging_buffer.cuh"
 #include "device/sm90/backward/turn.cuh"
 #include "device/sm90/pipeline/mask_tile.cuh"
+#include "device/sm90/pipeline/product.cuh"
 #include "device/sm90/pipeline/roles.cuh"
 #include "device/sm90/pipeline/walk.cuh"
 
@@ -33,6 +34,8 @@ struct BackwardConfig : Tuning {
   static constexpr bool kGradScores = kPass & kOfKey;  // And from them dK.
   static constexpr bool kGradQuery = kPass & kOfQuery;
   static_assert(kGradScores || !kGradQuery);
+  static constexpr bool kSplit = kIsSplit<Element>;
+  static_assert(!kSplit || (kPass == (kOfKey | kOfValue) && !Tuning::kStaging));
   // A pass for dV alone has room to spare.
   static constexpr int kGradStages = kGradScores ? Tuning::kGradStages : Tuning::kStages;
 
@@ -46,20 +49,21 @@ struct BackwardConfig : Tuning {
   // preprocess. Otherwise they may run at the same time.
   static constexpr bool kPassesOverlap = Tuning::kPasses == 2 && !Tuning::kProcessDepth;
   // Whether the producer starts before the kernel ahead of it has ended (producer.cuh).
-  static constexpr bool kStartsEarly = !kPassesOverlap;
+  static constexpr bool kStartsEarly = !kPassesOverlap && !kSplit;
 
   static constexpr int kWarpgroups = Tuning::kKeys / kWarpgroupRows;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer>;
   static_assert(Warps::kConsumerWarps <= TurnWords::kEach);
 
-  using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
-  using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
-  using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
-  using GradOutTile = SharedTile<Element, Tuning::kQueries, Tuning::kValueDim>;
+  using KeyTile = OperandTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
+  using ValueTile = OperandTile<Element, Tuning::kKeys, Tuning::kValueDim>;
+  using QueryTile = OperandTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
+  using GradOutTile = OperandTile<Element, Tuning::kQueries, Tuning::kValueDim>;
   using GradScoreTile = SharedTile<Element, Tuning::kQueries, Tuning::kKeys>;
   using MaskTile = MaskTileOf<Element, Variant, Tuning::kQueries, Tuning::kKeys>;
-  using LoadedTerms = TileLseAndDelta<Tuning::kQueries>;
-  using StoredTerms = StoredLseAndDelta<Tuning::kQueries>;
+  using StoredTerms = Conditional<kSplit, LseDeltaAndFactors<Tuning::kQueries>,
+                                  StoredLseAndDelta<Tuning::kQueries>>;
+  using LoadedTerms = Conditional<kSplit, StoredTerms, TileLseAndDelta<Tuning::kQueries>>;
 
   // dQ is computed transposed, a swizzle atom of the head dim at a time. Warpgroups share out the
   // swizzle atoms where that is even, and the queries otherwise.

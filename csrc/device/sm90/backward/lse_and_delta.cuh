@@ -2,28 +2,10 @@
 #pragma once
 
 #include "device/sm90/backward/arguments.h"
+#include "device/sm90/pipeline/column_values.cuh"
 #include "device/tile/softmax.cuh"
 
 namespace sdpa_ext::flash {
-
-// Queries are a transposed fragment's columns. They are stored so that a lane finds those of four
-// of its slots side by side.
-SDPA_HOST_DEVICE constexpr int column_position(int query) {
-  return query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
-}
-
-template <int kQueries, bool kInGlobalMemory = false>
-struct alignas(16) ColumnValues {
-  float4 groups[kQueries / 4];
-
-  SDPA_DEVICE float operator[](int slot) const {
-    const float4* own = groups + slot / 4 * 4 + tile::lane() % 4;
-    // Another block wrote it, so this multiprocessor's cache will not do.
-    if constexpr (kInGlobalMemory) return __ldcg(&own->x + slot % 4);
-    const float4 group = *own;
-    return slot % 4 == 0 ? group.x : slot % 4 == 1 ? group.y : slot % 4 == 2 ? group.z : group.w;
-  }
-};
 
 // While the tensor cores read shared memory, a load from it takes hundreds of cycles. So the first
 // values are fetched well before they are needed, and the rest while those are used.
@@ -59,9 +41,21 @@ struct alignas(16) TileLseAndDelta {
 };
 
 template <int kQueries>
-struct StoredLseAndDelta {
-  TileLseAndDelta<kQueries> loaded;
+struct StoredLseAndDelta : TileLseAndDelta<kQueries> {
   ColumnValues<kQueries, true> shift;  // Of the Log2Lse. Seldom needed.
+};
+
+// In float32 this is stored, and loaded whole.
+template <int kQueries>
+struct LseDeltaAndFactors : StoredLseAndDelta<kQueries> {
+  ColumnValues<kQueries> query_factors, grad_out_factors;  // Of their split rows.
+
+  SDPA_DEVICE static void store_factors(float* stored, int query, float of_query,
+                                        float of_grad_out) {
+    float* target = stored + sizeof(StoredLseAndDelta<kQueries>) / 4 + column_position(query);
+    target[0] = of_query;
+    target[kQueries] = of_grad_out;
+  }
 };
 
 // The LSE and delta of one query. One that does not exist keeps these defaults.
@@ -86,15 +80,19 @@ struct LseAndDelta {
   }
 };
 
-// Of eight 16-bit values each.
+// Of 16 bytes each.
 template <class Element>
 SDPA_DEVICE float dot(uint4 a, uint4 b) {
   const uint32_t left[] = {a.x, a.y, a.z, a.w}, right[] = {b.x, b.y, b.z, b.w};
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 x = ptx::unpack<Element>(left[i]), y = ptx::unpack<Element>(right[i]);
-    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+    if constexpr (sizeof(Element) == 4) {
+      sum = fmaf(__uint_as_float(left[i]), __uint_as_float(right[i]), sum);
+    } else {
+      const float2 x = ptx::unpack<Element>(left[i]), y = ptx::unpack<Element>(right[i]);
+      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+    }
   }
   return sum;
 }

@@ -76,8 +76,12 @@ __global__ void __launch_bounds__(kPassThreads)
   const int batch_head = row / rows;
   Element* start = target.row<Element>(batch_head / heads, batch_head % heads, row % rows);
   const float4 sum = accumulator[index];
-  reinterpret_cast<uint2*>(start)[index % (columns / 4)] = {ptx::pack<Element>(sum.x, sum.y),
-                                                            ptx::pack<Element>(sum.z, sum.w)};
+  if constexpr (sizeof(Element) == 4) {
+    reinterpret_cast<float4*>(start)[index % (columns / 4)] = sum;
+  } else {
+    reinterpret_cast<uint2*>(start)[index % (columns / 4)] = {ptx::pack<Element>(sum.x, sum.y),
+                                                              ptx::pack<Element>(sum.z, sum.w)};
+  }
 }
 
 template <class Element>

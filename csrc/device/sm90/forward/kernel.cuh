@@ -24,6 +24,8 @@ class ForwardConsumer {
   using Site = score::Site<Element, typename Config::Work::Place, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
   using Softmax = tile::OnlineSoftmax<Element, /*kCountsRounding=*/true>;
+  using OutputAddend = Addend<Element, Config::kValueDim>;
+  static_assert(!Config::kSplit || !Config::kQueryInRegisters);
 
   // A step trusts the present shifts, and is done again if its weights leave their range. Where the
   // maxima keep jumping it is cheaper to take them first, so each jump earns some exact steps.
@@ -73,12 +75,31 @@ class ForwardConsumer {
  private:
   SDPA_DEVICE void inner_step() {
     Scores scores;
+    OutputAddend addend;
     start_scores(scores);
-    start_output();
+    start_output(addend);
     ping_pong_.pass();
     finish_scores<1>(scores);
     const float scale = complete_scores(scores);
+    // Float32's products take long enough to hide the search for the maximum.
+    if constexpr (Config::kSplit) {
+      weigh_after_maximum(scores, scale, addend);
+    } else {
+      weigh_with_present_shifts(scores, scale, addend);
+    }
+    end_step();
+  }
 
+  // Each of these makes the new weights, and finishes the output's product on the way.
+  SDPA_DEVICE void weigh_after_maximum(Scores& scores, float scale, OutputAddend& addend) {
+    const auto tile = softmax_.template advance<Variant::kExactMaximum>(scores, scale);
+    finish_output(addend);
+    if (tile.moved) [[unlikely]]
+      output_.scale_rows(tile.correction);
+    weights_ = to_operand(scores);
+  }
+
+  SDPA_DEVICE void weigh_with_present_shifts(Scores& scores, float scale, OutputAddend& addend) {
     tile::TileSoftmax tile = softmax_.keep_shifts(scale);
     EarlyWeights early;
     // The branch also keeps ptxas from moving the wait above this arithmetic.
@@ -87,27 +108,27 @@ class ForwardConsumer {
     } else if constexpr (kMaximaFirst) {
       tile = softmax_.move_shifts(scores, scale);
     }
-    finish_output();
+    finish_output(addend);
     if (is_exact() || !finish_weights(tile, scores, early)) [[unlikely]] {
       if (!kMaximaFirst || !is_exact()) tile = softmax_.move_shifts(scores, scale);
       rescale_and_weigh(tile, scores);
     }
     softmax_.add(tile);
-    end_step();
   }
 
   // The first step of a tile of queries, and the end of the tile before.
   SDPA_DEVICE void crossing_step() {
     Scores scores;
+    OutputAddend addend;
     start_scores(scores);
-    start_output();
+    start_output(addend);
     ping_pong_.pass();
     float gain[2];
     finish_softmax(gain);
     finish_scores<1>(scores);
     start_softmax(scores);
 
-    finish_output();
+    finish_output(addend);
     weights_ = to_operand(scores);
     store_output(gain);
     output_.fill(0.f);
@@ -127,17 +148,19 @@ class ForwardConsumer {
   }
 
   SDPA_DEVICE void closing_step() {
-    start_output();
+    OutputAddend addend;
+    start_output(addend);
     float gain[2];
     finish_softmax(gain);
-    finish_output();
+    finish_output(addend);
     store_output(gain);
   }
 
   // The block has seen only a share of the keys, and leaves its result to be merged.
   SDPA_DEVICE void closing_step_of_split() {
-    start_output();
-    finish_output();
+    OutputAddend addend;
+    start_output(addend);
+    finish_output(addend);
     const auto& work = shared_.work[works_ - 1];
     const SplitResults& results = arguments_.split_results;
 #pragma unroll
@@ -159,6 +182,8 @@ class ForwardConsumer {
       query_ = shared_.query[works_].to_registers(16 * warp_);
       ptx::fence_for_async_units();
       shared_.query_ring.release(works_);
+    } else if constexpr (Config::kSplit) {
+      query_factors_ = shared_.query[works_].split(warp_, problem_.head_dim);
     }
     return true;
   }
@@ -182,16 +207,16 @@ class ForwardConsumer {
     finish_product<kLater>(scores);
     shared_.key_ring.release(steps_);
     if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);
+    if constexpr (Config::kSplit) query_factors_.restore(scores, shared_.factors[steps_].key);
   }
 
-  SDPA_DEVICE void start_output() {
+  SDPA_DEVICE void start_output(OutputAddend& addend) {
     shared_.value_ring.wait_until_full(steps_ - 1);
-    start_product<Element, Config::kKeys>(output_, weights_, shared_.value[steps_ - 1].down(),
-                                          true);
+    addend.start(output_, weights_, shared_.value[steps_ - 1]);
   }
 
-  SDPA_DEVICE void finish_output() {
-    finish_product<0>(output_);
+  SDPA_DEVICE void finish_output(OutputAddend& addend) {
+    addend.template finish<0>(output_);
     shared_.value_ring.release(steps_ - 1);
   }
 
@@ -209,6 +234,7 @@ class ForwardConsumer {
     tile::TileSoftmax tile = softmax_.move_shifts(scores, scale);
     scores = tile.weigh(scores);
     softmax_.add(tile);
+    if (Config::kSplit) return;
     exact_steps_ = 0;
     plan_exact_steps(Softmax::is_sparse(tile) |
                      __all_sync(tile::kWholeWarp, rises_steeply(scores)));
@@ -271,13 +297,17 @@ class ForwardConsumer {
 
   // Applies dropout to weights that start `first_key` into the tile, and rounds them.
   template <int kColumns>
-  SDPA_DEVICE tile::Operand<kColumns> to_operand(tile::Fragment<kColumns> weights,
-                                                 int first_key = 0) const {
+  SDPA_DEVICE WeightsOf<Element, kColumns> to_operand(tile::Fragment<kColumns> weights,
+                                                      int first_key = 0) const {
     if (Variant::drops(problem_)) {
       tile::drop_weights(weights, place(first_key), DropoutStream(shared_.work[works_].dropout),
                          dropout_threshold(problem_.dropout.probability));
     }
-    return tile::to_operand<Element>(weights);
+    if constexpr (Config::kSplit) {
+      return tile::split_weights(weights, shared_.factors[steps_].value);
+    } else {
+      return tile::to_operand<Element>(weights);
+    }
   }
 
   SDPA_DEVICE void end_step() {
@@ -359,8 +389,9 @@ class ForwardConsumer {
   ScoreMod score_mod_;
   ForwardStep step_;
 
-  tile::Operand<Config::kHeadDim> query_;  // If kQueryInRegisters.
-  tile::Operand<Config::kKeys> weights_;   // Of the step before.
+  tile::Operand<Config::kHeadDim> query_;      // If kQueryInRegisters.
+  RowFactors query_factors_;                   // If kSplit.
+  WeightsOf<Element, Config::kKeys> weights_;  // Of the step before.
 
   Softmax softmax_;
   int exact_steps_ = 0;

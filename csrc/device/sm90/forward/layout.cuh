@@ -4,6 +4,7 @@
 #include "device/kv/variants.cuh"
 #include "device/sm90/forward/packed_work.cuh"
 #include "device/sm90/pipeline/mask_tile.cuh"
+#include "device/sm90/pipeline/product.cuh"
 #include "device/sm90/pipeline/roles.cuh"
 
 namespace sdpa_ext::flash {
@@ -20,6 +21,7 @@ struct ForwardConfig : Tuning {
   using Work = Conditional<Variant::kPacksHeads, PackedWork, ForwardWork>;
   using User = typename Variant::User;
   static constexpr bool kForGradient = false;
+  static constexpr bool kSplit = kIsSplit<Element>;
 
   // Warpgroups that share the same rows, each with a slice of the value dim (latent_kernel.cuh).
   static constexpr int kSlices = Variant::kValueInKey ? 2 : 1;
@@ -27,10 +29,10 @@ struct ForwardConfig : Tuning {
   static constexpr int kLoaders = Variant::Keys::kOneRun ? 0 : 3;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer, 1 + kLoaders>;
 
-  using QueryTile = SharedTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
-  using GradOutTile = SharedTile<Element, Tuning::kQueries, Tuning::kValueDim>;
-  using KeyTile = SharedTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
-  using ValueTile = SharedTile<Element, Tuning::kKeys, Tuning::kValueDim>;
+  using QueryTile = OperandTile<Element, Tuning::kQueries, Tuning::kHeadDim>;
+  using GradOutTile = OperandTile<Element, Tuning::kQueries, Tuning::kValueDim>;
+  using KeyTile = OperandTile<Element, Tuning::kKeys, Tuning::kHeadDim>;
+  using ValueTile = OperandTile<Element, Tuning::kKeys, Tuning::kValueDim>;
   using MaskTile = MaskTileOf<Element, Variant, Tuning::kQueries, Tuning::kKeys>;
 
   static constexpr int kThreads = Warps::kThreads;
@@ -75,6 +77,9 @@ struct ForwardShared {
   Stages<typename Config::Work, 4> work;
   static_assert(Config::kQueryStages <= 2);
   Stages<ForwardStep, Config::kStages> step;  // Published and released with its key tile.
+  // Published with it too, but read until the step ends, which one more slot allows.
+  [[no_unique_address]] Stages<KeyTileFactors<Config::kKeys>,
+                               Config::kSplit ? Config::kStages + 1 : 0> factors;
   [[no_unique_address]] Stages<TileRequest, kRequests> request;
 
   Ring<Config::kQueryStages> query_ring;

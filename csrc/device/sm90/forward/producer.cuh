@@ -137,11 +137,17 @@ class ForwardProducer {
   // A forward's step multiplies by its own keys and by the values of the step before, so the loads
   // go in that order too: none waits for a buffer that frees later than its own.
   SDPA_DEVICE void load_tiles(const Work& work, const RowRange& rows, ForwardStep step) {
-    shared_.key_ring.fill(steps_, Config::KeyTile::bytes_of(arguments_.key),
-                          [&](int stage, ptx::Barrier& full) {
-                            shared_.key[stage].load(arguments_.key, rows, full);
-                            shared_.step[stage] = step;
-                          });
+    constexpr int kFactorBytes = Config::kSplit ? sizeof(KeyTileFactors<kKeys>) : 0;
+    const int bytes = Config::KeyTile::bytes_of(arguments_.key) + kFactorBytes;
+    shared_.key_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
+      shared_.key[stage].load(arguments_.key, rows, full);
+      shared_.step[stage] = step;
+      if constexpr (Config::kSplit) {
+        const float* factors = arguments_.key_factors.of(problem_, work.sequence, rows.batch,
+                                                         rows.head, step.first_key, kKeys);
+        ptx::load_bytes(&shared_.factors[steps_], factors, kFactorBytes, full);
+      }
+    });
     if constexpr (Variant::kMask) {
       if (step.flags.partial() && arguments_.mask.pipelined()) {
         shared_.mask[masks_].load(shared_.mask_ring, masks_, arguments_.mask, problem_.mask,

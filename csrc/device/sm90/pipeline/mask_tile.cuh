@@ -57,9 +57,16 @@ class AlignedMaskTile {
       }
     } else {
       const tile::Placement<kTransposed> place{first_row, 0};
+      const auto at = [&](int half, int slot) {
+        return tile_.bytes + tile_.offset(place.query(half, slot), place.key(half, slot));
+      };
       scores.for_each([&](float& x, int half, int slot) {
-        const uint32_t at = tile_.offset(place.query(half, slot), place.key(half, slot));
-        x = fmaf(x, scale, *reinterpret_cast<const float*>(tile_.bytes + at));
+        if constexpr (kTransposed) {
+          x = fmaf(x, scale, *reinterpret_cast<const float*>(at(half, slot)));
+        } else {
+          const float2 pair = *reinterpret_cast<const float2*>(at(half, slot / 2 * 2));
+          x = fmaf(x, scale, slot % 2 == 0 ? pair.x : pair.y);
+        }
       });
     }
   }

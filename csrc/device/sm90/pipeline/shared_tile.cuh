@@ -171,36 +171,9 @@ SDPA_DEVICE void clear_tiles(void* tiles, int bytes) {
 // Loads leave alone the columns past a head dim, which the products read.
 template <class Config>
 SDPA_DEVICE void clear_tiles_if_padded(const Problem& problem, void* tiles, int bytes) {
+  if (Config::kSplit) return;  // Splitting a row pads it.
   if (problem.head_dim == Config::kHeadDim && problem.value_dim == Config::kValueDim) return;
   clear_tiles<Config>(tiles, bytes);
-}
-
-// Starts sum (+)= a * b, over kDepth, as one commit. The result is there after finish_product.
-template <class Element, int kDepth, int kColumns, class A, class B>
-SDPA_DEVICE void start_product(tile::Fragment<kColumns>& sum, A& a, const B& b, bool accumulate) {
-  using Instruction = ptx::Wgmma<Element, kColumns>;
-  if constexpr (requires { a.pairs; }) ptx::pin(a.pairs);
-  ptx::pin(sum.values);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    const bool add = accumulate || step > 0;
-    if constexpr (requires { a.pairs; }) {
-      Instruction::template run<B::kTransposed>(sum.values, a.pairs + 4 * step, b.descriptor(step),
-                                                add);
-    } else {
-      Instruction::template run<A::kTransposed, B::kTransposed>(sum.values, a.descriptor(step),
-                                                                b.descriptor(step), add);
-    }
-  }
-  ptx::wgmma_commit();
-}
-
-// Waits for the product into `sum`, after which kLater others were started.
-template <int kLater, int kColumns>
-SDPA_DEVICE void finish_product(tile::Fragment<kColumns>& sum) {
-  ptx::wgmma_wait<kLater>();
-  ptx::pin(sum.values);
 }
 
 }  // namespace sdpa_ext::flash

@@ -1,7 +1,7 @@
 // Tiles that travel with their tangents, and the product rule on them.
 #pragma once
 
-#include "device/sm90/pipeline/shared_tile.cuh"
+#include "device/sm90/pipeline/product.cuh"
 #include "device/sm90/tangent/arguments.h"
 
 namespace sdpa_ext::flash {

@@ -1,0 +1,26 @@
+// A float for each column of a fragment, stored in the order in which lanes read them.
+#pragma once
+
+#include "device/tile/fragment.cuh"
+
+namespace sdpa_ext::flash {
+
+// A lane finds the values of four of its slots side by side.
+SDPA_HOST_DEVICE constexpr int column_position(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
+
+template <int kColumns, bool kInGlobalMemory = false>
+struct alignas(16) ColumnValues {
+  float4 groups[kColumns / 4];
+
+  SDPA_DEVICE float operator[](int slot) const {
+    const float4* own = groups + slot / 4 * 4 + tile::lane() % 4;
+    // Another block wrote it, so this multiprocessor's cache will not do.
+    if constexpr (kInGlobalMemory) return __ldcg(&own->x + slot % 4);
+    const float4 group = *own;
+    return slot % 4 == 0 ? group.x : slot % 4 == 1 ? group.y : slot % 4 == 2 ? group.z : group.w;
+  }
+};
+
+}  // namespace sdpa_ext::flash

@@ -1,0 +1,103 @@
+// Float32 rows as operands of wgmma (tile/split.cuh). A split row takes the room of the row itself:
+// the high parts of all its elements, and then the low parts.
+//
+// A block splits the tiles that it owns, in place. Those that it streams are read by many blocks,
+// and come from a copy that an earlier kernel has split.
+#pragma once
+
+#include "device/sm90/pipeline/column_values.cuh"
+#include "device/sm90/pipeline/shared_tile.cuh"
+#include "device/tile/split.cuh"
+
+namespace sdpa_ext::flash {
+
+template <class Element>
+constexpr bool kIsSplit = sizeof(Element) == 4;
+
+// A quad splits a row of which `columns` exist, and gets its factor. load(column) gives four floats
+// and store(column, bits) replaces them. The whole warp calls it.
+template <int kColumns, class Load, class Store>
+SDPA_DEVICE float split_row(int columns, Load load, Store store) {
+  const int own = tile::lane() % 4;
+  const auto four_at = [&](int column) { return column < columns ? load(column) : float4{}; };
+  tile::EightFloats eights[kColumns / 32];
+  float largest = 0.f;
+#pragma unroll
+  for (int i = 0; i < kColumns / 32; ++i) {
+    eights[i] = {four_at(32 * i + 8 * own), four_at(32 * i + 8 * own + 4)};
+    largest = fmaxf(largest, eights[i].largest());
+  }
+  const tile::RowScale scale = tile::row_scale(tile::quad_max(largest));
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kColumns / 32; ++i) {
+    const auto [high, low] = eights[i].split(scale);
+    store(16 * i + 4 * own, high);
+    store(16 * i + 4 * own + kColumns / 2, low);
+  }
+  return scale.outward;
+}
+
+// Those of a lane's two rows of a tile that its block owns.
+struct RowFactors {
+  float of[2];
+
+  // Takes the products of these rows with streamed ones back to their true size.
+  template <int kColumns>
+  SDPA_DEVICE void restore(tile::Fragment<kColumns>& products,
+                           const ColumnValues<kColumns>& streamed) const {
+    products.for_each(
+        [&](float& x, int half, int slot) { x = __fmul_rn(x, of[half] * streamed[slot]); });
+  }
+};
+
+template <int kRows, int kColumns>
+struct SplitTile : SharedTile<float, kRows, kColumns> {
+  using Whole = SharedTile<float, kRows, kColumns>;
+  static_assert(kColumns == 32 || kColumns % 64 == 0, "The low parts must not straddle atoms.");
+
+  SDPA_DEVICE auto across(int first_row = 0) const { return parts_of(Whole::across(first_row)); }
+  // `first_atom` counts those of one part.
+  SDPA_DEVICE auto down(int first_atom = 0) const { return parts_of(Whole::down(first_atom)); }
+
+  // Splits a consumer warp's 16 rows, and copies the lane's two to those of `copies` that are not
+  // null. The whole warpgroup calls it.
+  SDPA_DEVICE RowFactors split(int warp, int columns, float* const (&copies)[2] = {}) {
+    RowFactors factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // Otherwise every address here is worked out before the main loop, and spilled.
+      const int row = 16 * warp + ptx::pinned(threadIdx.x) % 32 / 4 + 8 * half;
+      const auto at = [&](int column) { return this->bytes + Whole::offset(row, column); };
+      factors.of[half] = split_row<kColumns>(
+          columns, [&](int column) { return *reinterpret_cast<const float4*>(at(column)); },
+          [&](int column, uint4 bits) {
+            *reinterpret_cast<uint4*>(at(column)) = bits;
+            if (copies[half] != nullptr) *reinterpret_cast<uint4*>(copies[half] + column) = bits;
+          });
+    }
+    ptx::fence_for_async_units();
+    ptx::sync_named(kFirstBarrier + warp / 4, 128);
+    return factors;
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 8;  // After PingPong's.
+
+  template <class Operand>
+  SDPA_DEVICE static tile::Split<Operand> parts_of(Operand high) {
+    return {high, {high.address + Whole::offset(0, kColumns / 2)}};
+  }
+};
+
+template <class Element, int kRows, int kColumns>
+using OperandTile = Conditional<kIsSplit<Element>, SplitTile<kRows, kColumns>,
+                                SharedTile<Element, kRows, kColumns>>;
+
+// The factors of a split tile of keys and of its values.
+template <int kKeys>
+struct KeyTileFactors {
+  ColumnValues<kKeys> key, value;
+};
+
+}  // namespace sdpa_ext::flash
