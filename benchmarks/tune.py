@@ -25,7 +25,7 @@ sys.path.append(str(ROOT / "cmake"))
 
 from tuning_table import DTYPES, PACKED_VARIANTS, TRAITS, Key, Row, merge_rows, read_rows, read_text  # noqa: E402
 
-TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 MASKS = {"bits": "random", "bias": "learned", "general": "learned"}
 SOURCE_SUFFIXES = (".cmake", ".cpp", ".cu", ".cuh", ".h", ".in", ".py")
 # A candidate must beat the present row by more than timings vary.

@@ -118,7 +118,7 @@ class Kernel:
             return {"portable"}
         if widest > 256:
             return {"efficient"}
-        family = "efficient" if query.dtype == torch.float32 else self.family
+        family = "efficient" if query.dtype == torch.float32 and widest > 128 else self.family
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
         keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
         few_queries = queries <= (64 if keys >= 1024 else 16)

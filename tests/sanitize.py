@@ -30,6 +30,7 @@ import tuning_table
 # Each tool, and roughly what it costs.
 TOOLS = {"memcheck": 1, "racecheck": 5, "synccheck": 1, "initcheck": 1}
 TUNING_TABLE = Path(__file__).parents[1] / "csrc/plan/tuning.txt"
+DTYPES = {"fp16": FP16, "bf16": BF16, "fp32": FP32}
 EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
 PAGED_KEYS = 700
@@ -83,9 +84,7 @@ def calls_for_flash_rows():
             case = case.but(queries=333)
         multiprocessors = 0 if "small" in key.traits else 2
         for dtype in tuning_table.DTYPES[key.dtype]:
-            yield Call(
-                "flash", case.but(dtype={"fp16": FP16, "bf16": BF16}[dtype]), multiprocessors
-            )
+            yield Call("flash", case.but(dtype=DTYPES[dtype]), multiprocessors)
 
 
 def calls_for_packed_rows():
@@ -148,11 +147,11 @@ def calls_for_passes_around_the_kernels():
         Case(batch=1, heads=4, kv_heads=1, head_dim=40, queries=600, keys=77),
         Case(window=(70, 0), lower_right=True, key_lengths=(130, 0), sinks=True),
     ]
-    for backend, dtypes in (("flash", (BF16, FP16)), ("efficient", (BF16, FP32))):
+    for backend, dtypes in (("flash", (BF16, FP16, FP32)), ("efficient", (BF16, FP32))):
         for dtype in dtypes:
             yield from (Call(backend, case.but(dtype=dtype)) for case in cases)
             yield Call(backend, Case(dtype, causal=True), lengths=(130, 0, 19, 200))
-    for dtype in (BF16, FP16):
+    for dtype in (BF16, FP16, FP32):
         split = Case(dtype, batch=1, queries=100, keys=2500, sinks=True)
         yield Call("flash", split)
         yield Call("flash", split.but(mask=Mask("bool", "padding", "B11S"), dropout=0.1))

@@ -18,7 +18,7 @@ from benchmarks.scores import KINDS, add_to_scores
 from cases import BF16, FP16, FP32, Case, grid
 from checking import check, noise_like, run
 from comparison import expected_results, results_of
-from families import CPU, EFFICIENT, FLASH, FLASH_PASSES, KERNELS, PORTABLE, assert_launches
+from families import CPU, CUDA_KERNELS, FLASH, GPU_KERNELS, KERNELS, PORTABLE, assert_launches
 from sdpa_ext._measure import relative_error
 
 RESULTS = ("out", "dq", "dk", "dv")
@@ -37,11 +37,7 @@ def on_every_kernel(*shapes, dtypes=(BF16, FP16, FP32)):
     def cases(shapes, dtypes):
         return [shape.but(dtype=dtype) for shape in shapes for dtype in dtypes]
 
-    return grid(
-        ((FLASH, FLASH_PASSES), cases(shapes, [dtype for dtype in dtypes if dtype != FP32])),
-        ((EFFICIENT, PORTABLE), cases(shapes, dtypes)),
-        ((CPU,), cases([ON_CPU], dtypes)),
-    )
+    return grid((GPU_KERNELS, cases(shapes, dtypes)), ((CPU,), cases([ON_CPU], dtypes)))
 
 
 def arguments_with(scores, case, device):
@@ -109,7 +105,8 @@ def nearly_uniform(query, key):
 
 
 @grid(
-    ((EFFICIENT, PORTABLE), [Case(FP32, batch=1, queries=64, keys=n) for n in (2**12, 2**17)]),
+    (GPU_KERNELS, [Case(FP32, batch=1, queries=64, keys=n) for n in (2**12, 2**17)]),
+    ((FLASH,), [Case(FP32, batch=1, heads=8, queries=200, keys=2**17)]),
     ((CPU,), [LONG_ON_CPU.but(keys=2**12), LONG_ON_CPU]),
 )
 @pytest.mark.parametrize(
@@ -118,6 +115,28 @@ def nearly_uniform(query, key):
 def test_long_rows_in_float32(kernel, case, scores, value_mean):
     arguments = arguments_with(scores, case, kernel.device)
     arguments["value"].detach().add_(value_mean)
+    assert_as_accurate_as_stock(kernel, arguments)
+
+
+@grid((CUDA_KERNELS, [PLAIN.but(dtype=FP32), CAUSAL.but(dtype=FP32)]))
+@pytest.mark.parametrize("channel", [15, 31, 63, -1])
+def test_a_large_channel_anywhere_in_float32(kernel, case, channel):
+    """The tensor cores truncate the products that follow it to its precision."""
+
+    def scores(query, key):
+        return [x.roll(channel, 3) for x in KINDS["offset"](query, key)]
+
+    assert_as_accurate_as_stock(kernel, arguments_with(scores, case, kernel.device))
+
+
+@grid((CUDA_KERNELS, [PLAIN.but(dtype=FP32, batch=1), CAUSAL.but(dtype=FP32, batch=1)]))
+@pytest.mark.parametrize("size", [1e-30, 1e-15, 1e15, 1e30])
+@pytest.mark.parametrize("scaled", ["scores", "values"])
+def test_any_magnitude_in_float32(kernel, case, scaled, size):
+    arguments = case.arguments(kernel.device)
+    factors = {"query": size, "key": 1 / size} if scaled == "scores" else {"value": size}
+    for name, factor in factors.items():
+        arguments[name].detach().mul_(factor)
     assert_as_accurate_as_stock(kernel, arguments)
 
 

@@ -43,7 +43,10 @@ def assert_repeats(kernel, arguments, repeats=5):
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 7, 0], ids="sm{}".format)
-@grid(([FLASH], [case.but(head_dim=dim) for dim in (64, 128, 256) for case in ORDERED]))
+@grid(
+    ([FLASH], [case.but(head_dim=dim) for dim in (64, 128, 256) for case in ORDERED]),
+    ([FLASH], [case.but(dtype=FP32) for case in ORDERED]),
+)
 def test_sums_have_one_order(kernel, case, multiprocessors):
     with limited_hardware(multiprocessors=multiprocessors):
         assert_repeats(kernel, case.arguments("cuda"))

@@ -38,6 +38,8 @@ def everywhere(cases, dims=TILE_DIMS, dtypes=(BF16,), portable_dtypes=(FP32,)):
     return [
         (CUDA_KERNELS, variants(dtypes, dims)),
         ([EFFICIENT], variants([FP32], dims)),
+        ([FLASH], variants([FP32], [dim for dim in dims if dim <= 128])),
+        ([FLASH_PASSES], variants([FP32], [64])),
         ([CPU], variants(portable_dtypes, [32])),
         ([PORTABLE], variants([BF16], [32])[::3]),
     ]
@@ -198,7 +200,8 @@ def test_head_dims_on_a_full_chip(kernel, case, queries, keys):
     (CUDA_KERNELS, with_dims(FP16, [8, 40, 72, 96, 160, 192, 224, (192, 128)])),
     ([EFFICIENT], with_dims(BF16, WIDE) + with_dims(FP16, [320, 512])),
     ([EFFICIENT], with_dims(FP32, [4, 8, 20, 40, 72, 96, 100, 160, 192, 224, *UNEQUAL, *WIDE])),
-    ([FLASH], with_dims(FP32, [64, 128]) + with_dims(BF16, [512])),
+    ([FLASH, FLASH_PASSES], with_dims(FP32, [*range(4, 133, 4), (64, 32), (32, 128), (128, 20)])),
+    ([FLASH], with_dims(BF16, [512])),
     ([CPU, PORTABLE], with_dims(FP32, [8, 72, 512, (192, 128)])),
 )
 def test_head_dims(kernel, case):

@@ -29,7 +29,7 @@ def packed(device, batch="mixed", case=CASE):
 def check(kernel, arguments, page_size):
     __tracebackhide__ = True
     among = kernel.serving(arguments)
-    if page_size % 8 != 0:
+    if page_size % 8 != 0 or arguments["query"].dtype == FP32:
         among = {"efficient" if family == "flash" else family for family in among}
     with assert_launches("forward", among=among):
         out, lse = kernel.attend(paginate(arguments, page_size))

@@ -10,10 +10,14 @@ from families import CPU, EFFICIENT, FLASH, FLASH_PASSES, PORTABLE, limited_hard
 from layouts import IN_PLACE, LAYOUTS, arrange
 
 EXAMPLES_PER_SHARD = 50
-SHARDS = {FLASH: 18, FLASH_PASSES: 12, EFFICIENT: 18, PORTABLE: 4, CPU: 6}
+SHARDS = {FLASH: 24, FLASH_PASSES: 16, EFFICIENT: 18, PORTABLE: 4, CPU: 6}
 RAGGED_SHARDS = {FLASH: 3, FLASH_PASSES: 3, EFFICIENT: 3, PORTABLE: 1, CPU: 1}
 
-DTYPES = {"flash": [BF16, FP16], "efficient": [BF16, FP16, FP32], "portable": [BF16, FP32, FP64]}
+DTYPES = {
+    "flash": [BF16, FP16, FP32],
+    "efficient": [BF16, FP16, FP32],
+    "portable": [BF16, FP32, FP64],
+}
 EDGES = [edge + step for edge in (16, 64, 128, 192, 256, 384) for step in (-1, 0, 1)]
 
 lengths = st.one_of(st.sampled_from(EDGES), st.integers(1, 420), st.integers(1, 20))

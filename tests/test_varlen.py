@@ -10,7 +10,7 @@ import sdpa_ext
 from cases import BF16, FP16, FP32, FP64, Case, grid
 from checking import check, noise_like, run
 from comparison import assert_accurate, assert_identical, expected_results
-from families import CPU, CUDA_KERNELS, EFFICIENT, PORTABLE, assert_launches, on
+from families import CPU, CUDA_KERNELS, PORTABLE, assert_launches, on
 from layouts import LAYOUTS
 
 LENGTHS = {
@@ -38,7 +38,7 @@ def at(dtype, *dims):
 @pytest.mark.parametrize("lengths", LENGTHS)
 @grid(
     (CUDA_KERNELS, at(BF16, 64, 128) + at(FP16, 40, 256)[1::2]),
-    ([EFFICIENT], at(FP32, 64)),
+    (CUDA_KERNELS, at(FP32, 64) + at(FP32, 20, 128)[1::2]),
     ([PORTABLE], at(BF16, 16)[1::2]),
     ([CPU], at(FP32, 16) + at(BF16, 20)[3:] + at(FP64, 16)[3:]),
 )

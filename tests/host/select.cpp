@@ -71,7 +71,7 @@ TEST(efficient_takes_what_flash_cannot) {
   Problem wide_values = kPlain;
   wide_values.value_dim = 512;
   CHECK(selects(Kernel::Efficient, "over 256", wide_values));
-  CHECK(selects(Kernel::Efficient, "float16", problem_of(DType::Float32, 256)));
+  CHECK(selects(Kernel::Efficient, "over 128", problem_of(DType::Float32, 132)));
   CHECK(selects(Kernel::Efficient, "asked for", kPlain, {Family::Efficient}));
   CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kAda));
   CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kBlackwell));
@@ -110,7 +110,7 @@ TEST(few_queries_decode_forward_only) {
 
 TEST(float32_decodes_too) {
   CHECK(selects(Kernel::Decode, "few queries", problem_of(DType::Float32, 256, 1), {}, kAda));
-  CHECK(selects(Kernel::Efficient, "float16", problem_of(DType::Float32, 256, 64)));
+  CHECK(selects(Kernel::Efficient, "over 128", problem_of(DType::Float32, 256, 64)));
 }
 
 TEST(few_queries_go_to_flash_where_it_is_faster) {
