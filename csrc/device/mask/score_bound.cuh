@@ -35,8 +35,7 @@ template <class Element>
 SDPA_DEVICE bool has_large_row(const Problem& problem, const RowTensor& tensor, int heads,
                                int length, float widest_spread) {
   constexpr int kWidth = sizeof(uint4) / sizeof(Element);
-  // Rows are taken in the order of memory, and from the last, so that the attention kernel finds
-  // the first in the L2 cache.
+  // Rows are taken in the order of memory, by loads that ask the cache not to keep them.
   const bool heads_inner = tensor.head_stride < tensor.row_stride;
   const uint32_t inner = heads_inner ? heads : length;
   const int64_t inner_stride = heads_inner ? tensor.head_stride : tensor.row_stride;
@@ -59,7 +58,7 @@ SDPA_DEVICE bool has_large_row(const Problem& problem, const RowTensor& tensor, 
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
         squares[i] +=
-            sum_of_squares<Element>(__ldg(reinterpret_cast<const uint4*>(rows[i] + column)));
+            sum_of_squares<Element>(__ldcs(reinterpret_cast<const uint4*>(rows[i] + column)));
       }
     }
 #pragma unroll

@@ -21,9 +21,6 @@ void run_grad_query_pass(const cuda::FlashBackwardRow& row, const BackwardArgume
       backward.gradients,
       backward.blocks,
       copies};
-  if (problem.dtype == DType::Float32) {
-    split_keys(arguments, row.key.head_dim, row.dq_keys, context, backward.gradients);
-  }
   const Workload work = tiles_of_queries(problem, backward.mask, row.dq_queries);
   const int blocks = count_blocks(work, 1, context.hardware);
   arguments.queue.schedule = plan_schedule(work, blocks);
@@ -31,7 +28,9 @@ void run_grad_query_pass(const cuda::FlashBackwardRow& row, const BackwardArgume
     cuda::fill_with_zeros(counters, kMostPasses * sizeof(uint32_t), context);
     arguments.queue.taken = counters + kMostPasses - 1;
   }
-  row.dq_kernel->launch(&arguments, {static_cast<unsigned>(blocks)}, context);
+  const cuda::LaunchOrder order =
+      split_keys(arguments, row.key.head_dim, row.dq_keys, context, backward.gradients);
+  row.dq_kernel->launch(&arguments, {static_cast<unsigned>(blocks)}, context, order);
 }
 
 }  // namespace sdpa_ext::flash

@@ -61,7 +61,6 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
   const MaskSource mask =
       prepare_mask(problem, row->key.variant, row->queries, context, /*transposed_too=*/false);
   ForwardArguments arguments = forward_arguments(problem, outputs, mask, row->queries, row->keys);
-  if (problem.dtype == DType::Float32) split_keys(arguments, row->key.head_dim, row->keys, context);
   arguments.splits = Divisor(splits.count);
   arguments.split_results = allocate_split_results(problem, splits.count, context);
 
@@ -72,8 +71,9 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
     arguments.queue.taken = context.allocate<uint32_t>(1);
     fill_with_zeros(arguments.queue.taken, sizeof(uint32_t), context);
   }
-  row->kernel->launch(
-      &arguments, {static_cast<unsigned>(blocks), static_cast<unsigned>(splits.count)}, context);
+  const LaunchOrder order = split_keys(arguments, row->key.head_dim, row->keys, context);
+  const Grid2D grid{static_cast<unsigned>(blocks), static_cast<unsigned>(splits.count)};
+  row->kernel->launch(&arguments, grid, context, order);
   merge_splits(problem, outputs, arguments.split_results, context);
 }
 

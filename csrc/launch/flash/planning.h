@@ -71,8 +71,8 @@ inline bool schedules_dynamically(const Problem& problem, const Workload& work) 
   return work.uneven || (problem.key_length <= 256 && bytes >= kBytesWorthACounter);
 }
 
-// These two serve the kernels whose blocks own queries: the forward, and dQ's own pass. In float32,
-// split_keys must follow.
+// These two serve the kernels whose blocks own queries: the forward, and dQ's own pass. split_keys
+// must follow.
 inline ForwardArguments forward_arguments(const Problem& problem, const Outputs& outputs,
                                           const MaskSource& mask, int tile_queries, int tile_keys) {
   const auto streamed = [&](const RowTensor& rows, int dim) {

@@ -15,9 +15,10 @@ RowTensor allocate_rows(const Problem& problem, int heads, int rows, int dim,
 
 }  // namespace
 
-void split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Context& context,
-                const Gradients& unwritten) {
+cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys,
+                             cuda::Context& context, const Gradients& unwritten) {
   const Problem& problem = arguments.problem;
+  if (problem.dtype != DType::Float32) return cuda::LaunchOrder::InOrder;
   const auto room = [&](const RowTensor& gradient, int columns) {
     if (gradient.data != nullptr && columns == dim) return gradient;
     return allocate_rows(problem, problem.kv_heads, problem.stored_keys(), dim, context);
@@ -38,9 +39,10 @@ void split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Conte
 
   const dim3 blocks(checked_tile_count(int64_t{problem.batch} * problem.kv_heads * tiles), 2);
   const cuda::LaunchShape shape{blocks, kThreadsPerSplitRow * tile_keys};
-  if (dim == 32) return cuda::launch<split_keys_kernel<32>>(shape, context, split);
-  if (dim == 64) return cuda::launch<split_keys_kernel<64>>(shape, context, split);
-  cuda::launch<split_keys_kernel<128>>(shape, context, split);
+  if (dim == 32) cuda::launch<split_keys_kernel<32>>(shape, context, split);
+  if (dim == 64) cuda::launch<split_keys_kernel<64>>(shape, context, split);
+  if (dim == 128) cuda::launch<split_keys_kernel<128>>(shape, context, split);
+  return cuda::LaunchOrder::ProgrammaticDependent;
 }
 
 RowTensor allocate_split_queries(const Problem& problem, int dim, cuda::Context& context) {

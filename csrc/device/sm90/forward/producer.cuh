@@ -3,6 +3,7 @@
 // It serves dQ's own pass too, and then loads dO with each tile of queries.
 #pragma once
 
+#include "device/ptx/ordering.cuh"
 #include "device/sm90/forward/layout.cuh"
 
 namespace sdpa_ext::flash {
@@ -24,6 +25,7 @@ class ForwardProducer {
 
   SDPA_DEVICE void run() {
     Work::template for_each<Config>(arguments_, [&](const Work& work) { produce(work); });
+    wait_for_split_keys();
     if constexpr (Config::kLoaders > 0) {
       request({.rows = {.batch = -1}});
     } else {
@@ -66,6 +68,11 @@ class ForwardProducer {
       if (!kQueryIsFreeEarly && first) load_query(work);
       visit = following;
     }
+  }
+
+  // The block may start, and split its first queries, while split_keys_kernel runs.
+  SDPA_DEVICE void wait_for_split_keys() const {
+    if (Config::kSplit && steps_ == 0) ptx::wait_for_previous_kernel();
   }
 
   SDPA_DEVICE static RowRange query_rows(const Work& work) {
@@ -137,6 +144,7 @@ class ForwardProducer {
   // A forward's step multiplies by its own keys and by the values of the step before, so the loads
   // go in that order too: none waits for a buffer that frees later than its own.
   SDPA_DEVICE void load_tiles(const Work& work, const RowRange& rows, ForwardStep step) {
+    wait_for_split_keys();
     constexpr int kFactorBytes = Config::kSplit ? sizeof(KeyTileFactors<kKeys>) : 0;
     const int bytes = Config::KeyTile::bytes_of(arguments_.key) + kFactorBytes;
     shared_.key_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {

@@ -2,6 +2,7 @@
 // stream. A block takes one tile of the keys, or of the values if blockIdx.y is 1.
 #pragma once
 
+#include "device/ptx/ordering.cuh"
 #include "device/sm90/forward/arguments.h"
 #include "device/sm90/pipeline/split_tile.cuh"
 
@@ -18,6 +19,7 @@ struct SplitKeysArguments {
 
 template <int kDim>
 __global__ void split_keys_kernel(const __grid_constant__ SplitKeysArguments arguments) {
+  ptx::allow_next_kernel();
   const Problem& problem = arguments.problem;
   const int tile_keys = blockDim.x / kThreadsPerSplitRow;
   // From the last, so that the next kernel finds the first in the L2 cache.

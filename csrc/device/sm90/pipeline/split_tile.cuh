@@ -54,7 +54,8 @@ struct RowFactors {
 template <int kRows, int kColumns>
 struct SplitTile : SharedTile<float, kRows, kColumns> {
   using Whole = SharedTile<float, kRows, kColumns>;
-  static_assert(kColumns == 32 || kColumns % 64 == 0, "The low parts must not straddle atoms.");
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128,
+                "Each part must fill whole swizzle atoms, or half of one.");
 
   SDPA_DEVICE auto across(int first_row = 0) const { return parts_of(Whole::across(first_row)); }
   // `first_atom` counts those of one part.
@@ -86,7 +87,9 @@ struct SplitTile : SharedTile<float, kRows, kColumns> {
 
   template <class Operand>
   SDPA_DEVICE static tile::Split<Operand> parts_of(Operand high) {
-    return {high, {high.address + Whole::offset(0, kColumns / 2)}};
+    // Otherwise all the descriptors of a tile that stays are kept in registers.
+    const uint32_t address = ptx::pinned(high.address);
+    return {{address}, {address + Whole::offset(0, kColumns / 2)}};
   }
 };
 
