@@ -118,9 +118,10 @@ class Kernel:
             return {"portable"}
         if widest > 256:
             return {"efficient"}
-        family = "efficient" if query.dtype == torch.float32 and widest > 128 else self.family
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
         keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
+        suits_flash = query.dtype != torch.float32 or (widest <= 128 and queries > 64)
+        family = self.family if suits_flash else "efficient"
         few_queries = queries <= (64 if keys >= 1024 else 16)
         return {family, "decode"} if few_queries else {family}
 

@@ -37,7 +37,8 @@ const char* obstacle_to_float32_flash(const Problem& problem, const Request& req
   }
   if (request.has_mod) return "the flash kernels take no mod in float32";
   if (problem.is_paged()) return "the flash kernels read no pages in float32";
-  return nullptr;
+  // These would leave half of a block idle, and not repay the copy of the keys.
+  return problem.query_length <= 64 ? "a float32 call has at most 64 queries" : nullptr;
 }
 
 const char* obstacle_to_flash(const Problem& problem, const Request& request,
@@ -63,7 +64,6 @@ bool can_pack(const Problem& problem, const Request& request, const Hardware& ha
 // Of a call that both serve. The flash kernel loads more keys ahead and starts no block for a head,
 // but unless it packs them, each of a group's heads reads the keys again.
 bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
-  if (problem.dtype == DType::Float32) return false;
   if (problem.is_paged()) return packing_outruns_decoding(problem);
   if (!has_plain_scores(problem)) return false;
   if (gains_by_packing(problem)) return true;

@@ -206,19 +206,6 @@ class OnlineSoftmax {
     return !(fabsf(shift) < kLargestOffset<Element> * kLn2);
   }
 
-  // Hopper compares three integers in one instruction, but only two floats. Read as signed
-  // integers, floats order rightly against zero and above.
-  template <int kColumns>
-  SDPA_DEVICE static float largest_or_zero(const Fragment<kColumns>& scores, int half) {
-    int bits = 0;
-#pragma unroll
-    for (int slot = 0; slot < kColumns / 4; slot += 2) {
-      bits = __vimax3_s32(bits, __float_as_int(scores(half, slot)),
-                          __float_as_int(scores(half, slot + 1)));
-    }
-    return __int_as_float(bits);
-  }
-
   // Where no score is above zero, the largest is the least as an unsigned integer.
   template <int kColumns>
   SDPA_DEVICE static float largest_of_negatives(const Fragment<kColumns>& scores, int half) {

@@ -65,14 +65,17 @@ struct SplitOperand : Split<Operand<kColumns>> {
 };
 
 // Weights take in the factors of the split rows that they will multiply, which are given by slot.
-template <int kColumns, class Factors>
+template <bool kSigned = true, int kColumns, class Factors>
 SDPA_DEVICE SplitOperand<kColumns> split_weights(Fragment<kColumns> weights,
                                                  const Factors& column_factors) {
+  weights.for_each([&](float& x, int, int slot) { x *= column_factors[slot]; });
   float largest[2] = {0.f, 0.f};
-  weights.for_each([&](float& x, int half, int slot) {
-    x *= column_factors[slot];
-    largest[half] = fmaxf(largest[half], fabsf(x));
-  });
+  if constexpr (kSigned) {
+    weights.for_each([&](float x, int half, int) { largest[half] = fmaxf(largest[half], fabsf(x)); });
+  } else {
+    largest[0] = largest_or_zero(weights, 0);
+    largest[1] = largest_or_zero(weights, 1);
+  }
   const RowScale scales[2] = {row_scale(quad_max(largest[0])), row_scale(quad_max(largest[1]))};
   SplitOperand<kColumns> operand;
   operand.factors[0] = scales[0].outward;

@@ -52,9 +52,8 @@ class GradQueryConsumer {
   using MaskReader = PipelinedMaskReader<Variant, ForwardShared<Config>>;
   using Site = score::Site<Element, score::OneHead<false>, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
+  using Scoring = ScoreProduct<Element, Config::kHeadDim, Config::kKeys>;
   using QueryAddend = Addend<Element, Config::kHeadDim>;
-  // Whether a tile's share of dQ is computed in the next step. Float32 has no room for its keys.
-  static constexpr bool kLags = !Config::kSplit;
 
  public:
   SDPA_DEVICE GradQueryConsumer(const GradQueryArguments& arguments, const User& user,
@@ -70,7 +69,7 @@ class GradQueryConsumer {
   SDPA_DEVICE void run() {
     ping_pong_.open();
     for (; receive_work(); ++works_) {
-      if constexpr (kLags) {
+      if constexpr (Config::kLags) {
         step<false>();
         while (!step_.flags.last()) step<true>();
         add_to_grad_query();
@@ -96,14 +95,15 @@ class GradQueryConsumer {
     step_ = shared_.step[steps_];
 
     Scores weights, grad_scores, derivative;
+    Scoring scoring;
     QueryAddend addend;
     ping_pong_.take();
-    start_scores_and_grad_weights(weights, grad_scores);
+    start_scores_and_grad_weights(weights, scoring, grad_scores);
     score_mod_.prepare(site());
     if constexpr (kAddsLast) start_grad_query(addend);
     ping_pong_.pass();
 
-    finish_product<1 + kAddsLast>(weights);
+    scoring.template finish<1 + kAddsLast>(weights);
     recover_weights(weights, derivative);
     finish_product<kAddsLast>(grad_scores);
     shared_.value_ring.release(steps_);
@@ -112,7 +112,7 @@ class GradQueryConsumer {
 
     if constexpr (kAddsLast) {
       finish_grad_query(addend);
-    } else if constexpr (kLags) {
+    } else if constexpr (Config::kLags) {
       grad_query_.fill(0.f);
     }
     if constexpr (Config::kSplit) {
@@ -219,9 +219,9 @@ class GradQueryConsumer {
     if (flag < 16) reinterpret_cast<uint8_t*>(target)[flag] = any_shift_;
   }
 
-  SDPA_DEVICE void start_scores_and_grad_weights(Scores& scores, Scores& grad_weights) {
+  SDPA_DEVICE void start_scores_and_grad_weights(Scores& scores, Scoring& scoring, Scores& grad_weights) {
     const auto start = [&](auto&& query, auto&& grad_out) {
-      start_product<Element, Config::kHeadDim>(scores, query, shared_.key[steps_].across(), false);
+      scoring.start(scores, query, shared_.key[steps_].across());
       start_product<Element, Config::kValueDim>(grad_weights, grad_out,
                                                 shared_.value[steps_].across(), false);
     };

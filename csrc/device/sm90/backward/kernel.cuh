@@ -28,7 +28,8 @@ class BackwardConsumer {
   static constexpr bool kGradValue = Config::kGradValue;
   static constexpr bool kGradScores = Config::kGradScores;
   using Scores = tile::Fragment<kQueries>;
-  using PerQuery = PrefetchedValues<kQueries>;
+  using PerQuery = PrefetchedValues<kQueries, Config::kSplit && Config::kHeadDim == 128 ? 0 : 8>;
+  using Scoring = ScoreProduct<Element, Config::kHeadDim, kQueries, /*kTransposed=*/true>;
   static constexpr int kAtOnce = 64;  // The columns of an addend that fit beside dK and dV.
   using KeyAddend = Addend<Element, Config::kHeadDim, kAtOnce>;
   using ValueAddend = Addend<Element, Config::kValueDim, kAtOnce>;
@@ -80,14 +81,15 @@ class BackwardConsumer {
     Scores weights, grad_scores;
     ModTape tape;
     typename GradQuery::Part grad_query;
+    Scoring scoring;
     KeyAddend to_key;
     ValueAddend to_value;
 
     ping_pong_.take();
-    start_scores(weights);                    // S = K Q^T
+    start_scores(weights, scoring);                    // S = K Q^T
     start_grad_weights<kFirst>(grad_scores);  // dP = V dO^T
     ping_pong_.pass();
-    finish_scores(weights);
+    finish_scores(weights, scoring);
     recover_weights(weights, any_shift, lse, tape);  // P = exp(mod(S) - LSE)
     const PerQuery delta(shared_.lse_delta[steps_].delta);
     hide_weights(weights);
@@ -131,10 +133,10 @@ class BackwardConsumer {
     }
   }
 
-  SDPA_DEVICE void start_scores(Scores& scores) {
+  SDPA_DEVICE void start_scores(Scores& scores, Scoring& scoring) {
     const auto query = shared_.query[steps_].across();
     auto key = shared_.key[works_].across(warpgroup() * kWarpgroupRows);
-    start_product<Element, Config::kHeadDim, /*kTransposed=*/true>(scores, key, query, false);
+    scoring.start(scores, key, query);
     score_mod_.prepare(site());
   }
 
@@ -149,8 +151,8 @@ class BackwardConsumer {
     }
   }
 
-  SDPA_DEVICE void finish_scores(Scores& scores) {
-    finish_product<kGradScores>(scores);
+  SDPA_DEVICE void finish_scores(Scores& scores, Scoring& scoring) {
+    scoring.template finish<kGradScores>(scores);
     if constexpr (Config::kSplit)
       key_factors_.restore(scores, shared_.lse_delta[steps_].query_factors);
   }
@@ -266,8 +268,8 @@ class BackwardConsumer {
   SDPA_DEVICE WeightsOf<Element, kQueries> to_operand(const Scores& weights) const {
     if constexpr (Config::kSplit) {
       const auto& terms = shared_.lse_delta[steps_];
-      return tile::split_weights(
-          weights, kGradient == kOfKey ? terms.query_factors : terms.grad_out_factors);
+      constexpr bool kOfScores = kGradient == kOfKey;
+      return tile::split_weights</*kSigned=*/kOfScores>(weights, kOfScores ? terms.query_factors : terms.grad_out_factors);
     } else {
       return tile::to_operand<Element>(weights);
     }

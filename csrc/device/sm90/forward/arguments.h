@@ -1,26 +1,12 @@
 // What the host hands to the flash forward kernel.
 #pragma once
 
+#include "device/sm90/forward/split_keys.h"
 #include "device/sm90/pipeline/mask_source.h"
 #include "device/sm90/pipeline/schedule.h"
 #include "device/splits/work_list.h"
 
 namespace sdpa_ext::flash {
-
-// Of split float32 keys and values: a KeyTileFactors for each tile.
-struct KeyFactors {
-  float* data;
-  int per_head;
-
-  // A tile past the sequence's end gets those of its first, which always has some.
-  SDPA_HOST_DEVICE float* of(const Problem& problem, const Sequence& sequence, int batch,
-                             int kv_head, int first_key, int tile_keys) const {
-    const int first = problem.first_tile(per_head, problem.kv_heads, batch, kv_head,
-                                         sequence.key_begin / tile_keys);
-    const int tile = first_key < sequence.key_length ? first_key / tile_keys : 0;
-    return data + int64_t{first + tile} * 2 * tile_keys;
-  }
-};
 
 struct ForwardArguments {
   TensorMap query, key, value;
@@ -33,7 +19,7 @@ struct ForwardArguments {
   // names.
   Divisor splits;
   SplitResults split_results;
-  KeyFactors key_factors;
+  SplitKeys split_keys;  // In float32.
 };
 
 // For a variant that packs heads, whose list takes the place of the queue and the splits.

@@ -24,8 +24,14 @@ class ForwardConsumer {
   using Site = score::Site<Element, typename Config::Work::Place, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
   using Softmax = tile::OnlineSoftmax<Element, /*kCountsRounding=*/true>;
-  using OutputAddend = Addend<Element, Config::kValueDim>;
   static_assert(!Config::kSplit || !Config::kQueryInRegisters);
+
+  // What a step has running on the tensor cores.
+  struct Products {
+    Scores scores;
+    ScoreProduct<Element, Config::kHeadDim, Config::kKeys> of_scores;
+    Addend<Element, Config::kValueDim> of_output;
+  };
 
   // A step trusts the present shifts, and is done again if its weights leave their range. Where the
   // maxima keep jumping it is cheaper to take them first, so each jump earns some exact steps.
@@ -57,6 +63,44 @@ class ForwardConsumer {
   SDPA_DEVICE void run() {
     if (!receive_work()) return;
     ping_pong_.open();
+    if constexpr (Config::kLags) {
+      run_lagging_steps();
+    } else {
+      run_whole_steps();
+    }
+    ping_pong_.close();
+  }
+
+ private:
+  SDPA_DEVICE void run_whole_steps() {
+    do {
+      softmax_ = Softmax();
+      output_.fill(0.f);
+      do whole_step(); while (!step_.flags.last());
+      ++works_;
+      if (gridDim.y > 1) return store_split();
+      float gain[2];
+      finish_softmax(gain);
+      store_output(gain);
+    } while (receive_work());
+  }
+
+  SDPA_DEVICE void whole_step() {
+    Products products;
+    start_scores(products);
+    ping_pong_.pass();
+    finish_scores<0>(products);
+    const float scale = complete_scores(products.scores);
+    const auto tile = softmax_.template advance<Variant::kExactMaximum>(products.scores, scale);
+    weights_ = to_operand(products.scores);
+    end_step();
+    start_output(products);
+    if (tile.moved) [[unlikely]]
+      output_.scale_rows(tile.correction);
+    finish_output(products);
+  }
+
+  SDPA_DEVICE void run_lagging_steps() {
     opening_step();
     while (true) {
       while (!step_.flags.last()) inner_step();
@@ -67,39 +111,40 @@ class ForwardConsumer {
     if (Variant::kPacksHeads || gridDim.y == 1) {
       closing_step();
     } else {
-      closing_step_of_split();
+      Products products;
+      start_output(products);
+      finish_output(products);
+      store_split();
     }
-    ping_pong_.close();
   }
 
- private:
   SDPA_DEVICE void inner_step() {
-    Scores scores;
-    OutputAddend addend;
-    start_scores(scores);
-    start_output(addend);
+    Products products;
+    start_scores(products);
+    start_output(products);
     ping_pong_.pass();
-    finish_scores<1>(scores);
-    const float scale = complete_scores(scores);
+    finish_scores<1>(products);
+    const float scale = complete_scores(products.scores);
     // Float32's products take long enough to hide the search for the maximum.
     if constexpr (Config::kSplit) {
-      weigh_after_maximum(scores, scale, addend);
+      weigh_after_maximum(products, scale);
     } else {
-      weigh_with_present_shifts(scores, scale, addend);
+      weigh_with_present_shifts(products, scale);
     }
     end_step();
   }
 
   // Each of these makes the new weights, and finishes the output's product on the way.
-  SDPA_DEVICE void weigh_after_maximum(Scores& scores, float scale, OutputAddend& addend) {
-    const auto tile = softmax_.template advance<Variant::kExactMaximum>(scores, scale);
-    finish_output(addend);
+  SDPA_DEVICE void weigh_after_maximum(Products& products, float scale) {
+    const auto tile = softmax_.template advance<Variant::kExactMaximum>(products.scores, scale);
+    finish_output(products);
     if (tile.moved) [[unlikely]]
       output_.scale_rows(tile.correction);
-    weights_ = to_operand(scores);
+    weights_ = to_operand(products.scores);
   }
 
-  SDPA_DEVICE void weigh_with_present_shifts(Scores& scores, float scale, OutputAddend& addend) {
+  SDPA_DEVICE void weigh_with_present_shifts(Products& products, float scale) {
+    Scores& scores = products.scores;
     tile::TileSoftmax tile = softmax_.keep_shifts(scale);
     EarlyWeights early;
     // The branch also keeps ptxas from moving the wait above this arithmetic.
@@ -108,7 +153,7 @@ class ForwardConsumer {
     } else if constexpr (kMaximaFirst) {
       tile = softmax_.move_shifts(scores, scale);
     }
-    finish_output(addend);
+    finish_output(products);
     if (is_exact() || !finish_weights(tile, scores, early)) [[unlikely]] {
       if (!kMaximaFirst || !is_exact()) tile = softmax_.move_shifts(scores, scale);
       rescale_and_weigh(tile, scores);
@@ -118,18 +163,17 @@ class ForwardConsumer {
 
   // The first step of a tile of queries, and the end of the tile before.
   SDPA_DEVICE void crossing_step() {
-    Scores scores;
-    OutputAddend addend;
-    start_scores(scores);
-    start_output(addend);
+    Products products;
+    start_scores(products);
+    start_output(products);
     ping_pong_.pass();
     float gain[2];
     finish_softmax(gain);
-    finish_scores<1>(scores);
-    start_softmax(scores);
+    finish_scores<1>(products);
+    start_softmax(products.scores);
 
-    finish_output(addend);
-    weights_ = to_operand(scores);
+    finish_output(products);
+    weights_ = to_operand(products.scores);
     store_output(gain);
     output_.fill(0.f);
     end_step();
@@ -137,30 +181,27 @@ class ForwardConsumer {
 
   // The two halves of a crossing step, for a block's first and last tile.
   SDPA_DEVICE void opening_step() {
-    Scores scores;
-    start_scores(scores);
+    Products products;
+    start_scores(products);
     ping_pong_.pass();
-    finish_scores<0>(scores);
-    start_softmax(scores);
-    weights_ = to_operand(scores);
+    finish_scores<0>(products);
+    start_softmax(products.scores);
+    weights_ = to_operand(products.scores);
     output_.fill(0.f);
     end_step();
   }
 
   SDPA_DEVICE void closing_step() {
-    OutputAddend addend;
-    start_output(addend);
+    Products products;
+    start_output(products);
     float gain[2];
     finish_softmax(gain);
-    finish_output(addend);
+    finish_output(products);
     store_output(gain);
   }
 
   // The block has seen only a share of the keys, and leaves its result to be merged.
-  SDPA_DEVICE void closing_step_of_split() {
-    OutputAddend addend;
-    start_output(addend);
-    finish_output(addend);
+  SDPA_DEVICE void store_split() {
     const auto& work = shared_.work[works_ - 1];
     const SplitResults& results = arguments_.split_results;
 #pragma unroll
@@ -188,35 +229,35 @@ class ForwardConsumer {
     return true;
   }
 
-  SDPA_DEVICE void start_scores(Scores& scores) {
+  SDPA_DEVICE void start_scores(Products& products) {
     shared_.key_ring.wait_until_full(steps_);
     step_ = shared_.step[steps_];
     ping_pong_.take();
     const auto key = shared_.key[steps_].across();
     if constexpr (Config::kQueryInRegisters) {
-      start_product<Element, Config::kHeadDim>(scores, query_, key, false);
+      products.of_scores.start(products.scores, query_, key);
     } else {
       auto query = shared_.query[works_].across(ping_pong_.warpgroup * kWarpgroupRows);
-      start_product<Element, Config::kHeadDim>(scores, query, key, false);
+      products.of_scores.start(products.scores, query, key);
     }
     score_mod_.prepare(site());
   }
 
   template <int kLater>
-  SDPA_DEVICE void finish_scores(Scores& scores) {
-    finish_product<kLater>(scores);
+  SDPA_DEVICE void finish_scores(Products& products) {
+    products.of_scores.template finish<kLater>(products.scores);
     shared_.key_ring.release(steps_);
     if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);
-    if constexpr (Config::kSplit) query_factors_.restore(scores, shared_.factors[steps_].key);
+    if constexpr (Config::kSplit) query_factors_.restore(products.scores, shared_.factors[steps_].key);
   }
 
-  SDPA_DEVICE void start_output(OutputAddend& addend) {
+  SDPA_DEVICE void start_output(Products& products) {
     shared_.value_ring.wait_until_full(steps_ - 1);
-    addend.start(output_, weights_, shared_.value[steps_ - 1]);
+    products.of_output.start(output_, weights_, shared_.value[steps_ - 1]);
   }
 
-  SDPA_DEVICE void finish_output(OutputAddend& addend) {
-    addend.template finish<0>(output_);
+  SDPA_DEVICE void finish_output(Products& products) {
+    products.of_output.template finish<0>(output_);
     shared_.value_ring.release(steps_ - 1);
   }
 
@@ -304,7 +345,7 @@ class ForwardConsumer {
                          dropout_threshold(problem_.dropout.probability));
     }
     if constexpr (Config::kSplit) {
-      return tile::split_weights(weights, shared_.factors[steps_].value);
+      return tile::split_weights</*kSigned=*/false>(weights, shared_.factors[steps_].value);
     } else {
       return tile::to_operand<Element>(weights);
     }

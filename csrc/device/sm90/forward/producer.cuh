@@ -18,6 +18,7 @@ class ForwardProducer {
   static constexpr int kKeys = Config::kKeys;
   // Otherwise the query's buffer is busy until the work before has started its last step.
   static constexpr bool kQueryIsFreeEarly = Config::kQueryStages > 1 || Config::kQueryInRegisters;
+  static constexpr bool kDelaysValues = Config::kLags && !Config::kForGradient;
 
  public:
   SDPA_DEVICE ForwardProducer(const Arguments& arguments, ForwardShared<Config>& shared)
@@ -25,11 +26,11 @@ class ForwardProducer {
 
   SDPA_DEVICE void run() {
     Work::template for_each<Config>(arguments_, [&](const Work& work) { produce(work); });
-    wait_for_split_keys();
+    if constexpr (Config::kSplit) ptx::wait_for_previous_kernel();  // The next waits only for this one.
     if constexpr (Config::kLoaders > 0) {
       request({.rows = {.batch = -1}});
     } else {
-      if (!Config::kForGradient && steps_ > 0) load_value(steps_ - 1, delayed_value_);
+      if (kDelaysValues && steps_ > 0) load_value(steps_ - 1, delayed_value_);
     }
     shared_.query_ring.fill(works_, 0,
                             [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
@@ -62,6 +63,7 @@ class ForwardProducer {
     Visit visit = next_visit();
     // Queries that see nothing visit a tile past the last key, which loads as zeros and is hidden.
     if (!visit) visit = {ceil_div(sequence.key_length + lead, kKeys), false};
+    if constexpr (Config::kSplit) wait_until_keys_are_split(work);
     for (bool first = true; visit; first = false) {
       const Visit following = next_visit();
       load_step(work, visit, !following);
@@ -70,9 +72,15 @@ class ForwardProducer {
     }
   }
 
-  // The block may start, and split its first queries, while split_keys_kernel runs.
-  SDPA_DEVICE void wait_for_split_keys() const {
-    if (Config::kSplit && steps_ == 0) ptx::wait_for_previous_kernel();
+  // The kernel starts while split_keys_kernel still runs.
+  SDPA_DEVICE void wait_until_keys_are_split(const Work& work) const {
+    const SplitKeys& split = arguments_.split_keys;
+    if (split.finished == nullptr) return ptx::wait_for_previous_kernel();
+    const uint32_t* finished = split.finished_of(problem_, work.batch, work.head / arguments_.group_size);
+    const uint32_t runs = SplitKeys::runs(work.sequence.key_length, kKeys, Config::kHeadDim);
+    while (!__all_sync(tile::kWholeWarp, ptx::load_acquiring(finished) == runs)) {
+    }
+    ptx::fence_for_async_global();
   }
 
   SDPA_DEVICE static RowRange query_rows(const Work& work) {
@@ -144,14 +152,13 @@ class ForwardProducer {
   // A forward's step multiplies by its own keys and by the values of the step before, so the loads
   // go in that order too: none waits for a buffer that frees later than its own.
   SDPA_DEVICE void load_tiles(const Work& work, const RowRange& rows, ForwardStep step) {
-    wait_for_split_keys();
     constexpr int kFactorBytes = Config::kSplit ? sizeof(KeyTileFactors<kKeys>) : 0;
     const int bytes = Config::KeyTile::bytes_of(arguments_.key) + kFactorBytes;
     shared_.key_ring.fill(steps_, bytes, [&](int stage, ptx::Barrier& full) {
       shared_.key[stage].load(arguments_.key, rows, full);
       shared_.step[stage] = step;
       if constexpr (Config::kSplit) {
-        const float* factors = arguments_.key_factors.of(problem_, work.sequence, rows.batch,
+        const float* factors = arguments_.split_keys.factors_of(problem_, work.sequence, rows.batch,
                                                          rows.head, step.first_key, kKeys);
         ptx::load_bytes(&shared_.factors[steps_], factors, kFactorBytes, full);
       }
@@ -163,7 +170,7 @@ class ForwardProducer {
         ++masks_;
       }
     }
-    if constexpr (Config::kForGradient) {
+    if constexpr (!kDelaysValues) {
       load_value(steps_, rows);
     } else {
       if (steps_ > 0) load_value(steps_ - 1, delayed_value_);

@@ -15,13 +15,14 @@ SDPA_DEVICE void pin_operand(Operand& operand) {
   }
 }
 
-template <class Element, int kDepth, int kColumns, class A, class B>
+// Over the summed dim's kBegin to kEnd.
+template <class Element, int kBegin, int kEnd, int kColumns, class A, class B>
 SDPA_DEVICE void issue_product(tile::Fragment<kColumns>& sum, const A& a, const B& b,
                                bool accumulate) {
   using Instruction = ptx::Wgmma<Element, kColumns>;
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    const bool add = accumulate || step > 0;
+  for (int step = kBegin / 16; step < kEnd / 16; ++step) {
+    const bool add = accumulate || step > kBegin / 16;
     if constexpr (requires { a.pairs; }) {
       Instruction::template run<B::kTransposed>(sum.values, a.pairs + 4 * step, b.descriptor(step),
                                                 add);
@@ -33,21 +34,23 @@ SDPA_DEVICE void issue_product(tile::Fragment<kColumns>& sum, const A& a, const 
 }
 
 // Starts sum (+)= a * b, over kDepth, as one commit. The result is there after finish_product.
-// With kTransposed it has the bits of b * a without.
-template <class Element, int kDepth, bool kTransposed = false, int kColumns, class A, class B>
+//
+// In float32 the high parts' product stops at kHighDepth. With kTransposed, the result has the bits
+// of b * a without.
+template <class Element, int kDepth, bool kTransposed = false, int kHighDepth = kDepth, int kColumns, class A, class B>
 SDPA_DEVICE void start_product(tile::Fragment<kColumns>& sum, A& a, const B& b, bool accumulate) {
   pin_operand(a);
   ptx::pin(sum.values);
   ptx::wgmma_fence();
   if constexpr (kIsSplit<Element>) {
     // The tensor cores truncate what they add to the sum's precision, so small products go first.
-    issue_product<Half, kDepth>(sum, kTransposed ? a.high : a.low, kTransposed ? b.low : b.high,
+    issue_product<Half, 0, kDepth>(sum, kTransposed ? a.high : a.low, kTransposed ? b.low : b.high,
                                 accumulate);
-    issue_product<Half, kDepth>(sum, kTransposed ? a.low : a.high, kTransposed ? b.high : b.low,
+    issue_product<Half, 0, kDepth>(sum, kTransposed ? a.low : a.high, kTransposed ? b.high : b.low,
                                 true);
-    issue_product<Half, kDepth>(sum, a.high, b.high, true);
+    issue_product<Half, 0, kHighDepth>(sum, a.high, b.high, true);
   } else {
-    issue_product<Element, kDepth>(sum, a, b, accumulate);
+    issue_product<Element, 0, kDepth>(sum, a, b, accumulate);
   }
   ptx::wgmma_commit();
 }
@@ -58,6 +61,47 @@ SDPA_DEVICE void finish_product(tile::Fragment<kColumns>& sum) {
   ptx::wgmma_wait<kLater>();
   ptx::pin(sum.values);
 }
+
+// Queries times keys. In float32 one large channel would cost all the later ones their low bits, so
+// the tensor cores sum the high parts in short runs of channels, and the warp adds the runs.
+template <class Element, int kDepth, int kColumns, bool kTransposed = false>
+class ScoreProduct {
+  using Scores = tile::Fragment<kColumns>;
+  static constexpr int kRun = kIsSplit<Element> ? 32 : kDepth;
+  static constexpr int kLaterRuns = kDepth / kRun - 1;
+
+ public:
+  template <class A, class B>
+  SDPA_DEVICE void start(Scores& scores, A& a, const B& b) {
+    start_product<Element, kDepth, kTransposed, kRun>(scores, a, b, false);
+    if constexpr (kLaterRuns > 0) {
+#pragma unroll
+      for (Scores& run : runs_) ptx::pin(run.values);
+      ptx::wgmma_fence();
+      issue_runs<0>(a.high, b.high);
+      ptx::wgmma_commit();
+    }
+  }
+
+  template <int kLater>
+  SDPA_DEVICE void finish(Scores& scores) {
+    finish_product<kLater>(scores);
+#pragma unroll
+    for (int run = 0; run < kLaterRuns; ++run) {
+      ptx::pin(runs_[run].values);
+      scores.for_each([&](float& x, int half, int slot) { x += runs_[run](half, slot); });
+    }
+  }
+
+ private:
+  template <int kIndex, class A, class B>
+  SDPA_DEVICE void issue_runs(const A& a, const B& b) {
+    issue_product<Half, (kIndex + 1) * kRun, (kIndex + 2) * kRun>(runs_[kIndex], a, b, false);
+    if constexpr (kIndex + 1 < kLaterRuns) issue_runs<kIndex + 1>(a, b);
+  }
+
+  Scores runs_[greater(kLaterRuns, 1)];
+};
 
 // A fragment as the left operand of a product with streamed rows.
 template <class Element, int kColumns>

@@ -14,29 +14,41 @@ namespace sdpa_ext::flash {
 template <class Element>
 constexpr bool kIsSplit = sizeof(Element) == 4;
 
-// A quad splits a row of which `columns` exist, and gets its factor. load(column) gives four floats
-// and store(column, bits) replaces them. The whole warp calls it.
-template <int kColumns, class Load, class Store>
-SDPA_DEVICE float split_row(int columns, Load load, Store store) {
-  const int own = tile::lane() % 4;
-  const auto four_at = [&](int column) { return column < columns ? load(column) : float4{}; };
-  tile::EightFloats eights[kColumns / 32];
-  float largest = 0.f;
+// A lane's share of a row that its quad splits. The whole warp calls these.
+template <int kColumns>
+class RowShare {
+ public:
+  // The first `columns` exist, and four_at(column) reads four of them.
+  template <class Read>
+  SDPA_DEVICE void load(int columns, Read four_at) {
+    const auto padded = [&](int column) { return column < columns ? four_at(column) : float4{}; };
 #pragma unroll
-  for (int i = 0; i < kColumns / 32; ++i) {
-    eights[i] = {four_at(32 * i + 8 * own), four_at(32 * i + 8 * own + 4)};
-    largest = fmaxf(largest, eights[i].largest());
+    for (int i = 0; i < kColumns / 32; ++i) {
+      eights_[i] = {padded(32 * i + 8 * member()), padded(32 * i + 8 * member() + 4)};
+    }
   }
-  const tile::RowScale scale = tile::row_scale(tile::quad_max(largest));
-  __syncwarp();
+
+  // store(column, bits) takes 16 bytes of the split row. Returns the row's factor.
+  template <class Store>
+  SDPA_DEVICE float split(Store store) const {
+    float largest = 0.f;
 #pragma unroll
-  for (int i = 0; i < kColumns / 32; ++i) {
-    const auto [high, low] = eights[i].split(scale);
-    store(16 * i + 4 * own, high);
-    store(16 * i + 4 * own + kColumns / 2, low);
+    for (const tile::EightFloats& eight : eights_) largest = fmaxf(largest, eight.largest());
+    const tile::RowScale scale = tile::row_scale(tile::quad_max(largest));
+#pragma unroll
+    for (int i = 0; i < kColumns / 32; ++i) {
+      const auto [high, low] = eights_[i].split(scale);
+      store(16 * i + 4 * member(), high);
+      store(16 * i + 4 * member() + kColumns / 2, low);
+    }
+    return scale.outward;
   }
-  return scale.outward;
-}
+
+ private:
+  SDPA_DEVICE static int member() { return tile::lane() % 4; }
+
+  tile::EightFloats eights_[kColumns / 32];
+};
 
 // Those of a lane's two rows of a tile that its block owns.
 struct RowFactors {
@@ -64,18 +76,24 @@ struct SplitTile : SharedTile<float, kRows, kColumns> {
   // Splits a consumer warp's 16 rows, and copies the lane's two to those of `copies` that are not
   // null. The whole warpgroup calls it.
   SDPA_DEVICE RowFactors split(int warp, int columns, float* const (&copies)[2] = {}) {
+    // Otherwise every address here is worked out before the main loop, and spilled.
+    const int first_row = 16 * warp + ptx::pinned(threadIdx.x) % 32 / 4;
+    const auto at = [&](int half, int column) {
+      return this->bytes + Whole::offset(first_row + 8 * half, column);
+    };
+    RowShare<kColumns> shares[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      shares[half].load(columns, [&](int column) { return *reinterpret_cast<const float4*>(at(half, column)); });
+    }
+    __syncwarp();
     RowFactors factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // Otherwise every address here is worked out before the main loop, and spilled.
-      const int row = 16 * warp + ptx::pinned(threadIdx.x) % 32 / 4 + 8 * half;
-      const auto at = [&](int column) { return this->bytes + Whole::offset(row, column); };
-      factors.of[half] = split_row<kColumns>(
-          columns, [&](int column) { return *reinterpret_cast<const float4*>(at(column)); },
-          [&](int column, uint4 bits) {
-            *reinterpret_cast<uint4*>(at(column)) = bits;
-            if (copies[half] != nullptr) *reinterpret_cast<uint4*>(copies[half] + column) = bits;
-          });
+      factors.of[half] = shares[half].split([&](int column, uint4 bits) {
+        *reinterpret_cast<uint4*>(at(half, column)) = bits;
+        if (copies[half] != nullptr) *reinterpret_cast<uint4*>(copies[half] + column) = bits;
+      });
     }
     ptx::fence_for_async_units();
     ptx::sync_named(kFirstBarrier + warp / 4, 128);
