@@ -32,7 +32,6 @@ _BACKWARD = {
     "dq_in_registers": 1,
     "dq_query_stages": 1,
     "ping_pong": 0,
-    "dq_ping_pong": 0,
 }
 _EFFICIENT = {
     "rows": 128,
@@ -136,7 +135,23 @@ def parse_row(line: str) -> Row | None:
         for word in given:
             if word not in known:
                 raise ValueError(f"{word!r} is not one of {', '.join(known)} in: {line.strip()}")
+    if is_flash and dtype == "fp32" and (fault := _float32_fault(row)):
+        raise ValueError(f"a float32 row {fault}: {line.strip()}")
     return row
+
+
+def _float32_fault(row: Row) -> str | None:
+    key, settings = row.key, row.all_settings
+    if key.kernel == "backward":
+        return "is a forward or a split_backward"
+    if key.variant not in VARIANTS or key.variant == "mod":
+        return f"has no {key.variant} variant"
+    if key.head_dim != key.value_dim or key.head_dim not in (32, 64, 128):
+        return "has two equal dims of 32, 64 or 128"
+    needs = {"query_in_registers": 0, "dq_in_registers": 0, "staging": 0, "passes": 1}
+    needs |= {"early_keys": 0, "early_exponents": 0, "dq_most_keys": 0}
+    wrong = (f"needs {name}={n}" for name, n in needs.items() if settings.get(name, n) != n)
+    return next(wrong, None)
 
 
 def _migrated(row: Row) -> Row:

@@ -18,7 +18,16 @@ from benchmarks.scores import KINDS, add_to_scores
 from cases import BF16, FP16, FP32, Case, grid
 from checking import check, noise_like, run
 from comparison import expected_results, results_of
-from families import CPU, CUDA_KERNELS, FLASH, GPU_KERNELS, KERNELS, PORTABLE, assert_launches
+from families import (
+    CPU,
+    CUDA_KERNELS,
+    EFFICIENT,
+    FLASH,
+    GPU_KERNELS,
+    KERNELS,
+    PORTABLE,
+    assert_launches,
+)
 from sdpa_ext._measure import relative_error
 
 RESULTS = ("out", "dq", "dk", "dv")
@@ -105,8 +114,8 @@ def nearly_uniform(query, key):
 
 
 @grid(
-    (GPU_KERNELS, [Case(FP32, batch=1, queries=64, keys=n) for n in (2**12, 2**17)]),
-    ((FLASH,), [Case(FP32, batch=1, heads=8, queries=200, keys=2**17)]),
+    ((EFFICIENT, PORTABLE), [Case(FP32, batch=1, queries=64, keys=n) for n in (2**12, 2**17)]),
+    ((FLASH,), [Case(FP32, batch=1, heads=16, queries=72, keys=n) for n in (2**12, 2**17)]),
     ((CPU,), [LONG_ON_CPU.but(keys=2**12), LONG_ON_CPU]),
 )
 @pytest.mark.parametrize(

@@ -108,6 +108,17 @@ TEST(few_queries_decode_forward_only) {
   CHECK(selects(Kernel::Flash, "sm_90", step, {Family::Flash, Direction::Backward}));
 }
 
+TEST(float32_runs_on_flash_from_65_queries) {
+  for (const Direction direction : {Direction::Forward, Direction::Backward}) {
+    const Request request{.direction = direction};
+    CHECK(selects(Kernel::Flash, "sm_90", problem_of(DType::Float32, 128, 65), request));
+    CHECK(selects(Kernel::Efficient, "no mod", problem_of(DType::Float32, 64),
+                  {.direction = direction, .has_mod = true}));
+  }
+  CHECK(selects(Kernel::Efficient, "64 queries", problem_of(DType::Float32, 128, 64),
+                {.direction = Direction::Backward}));
+}
+
 TEST(float32_decodes_too) {
   CHECK(selects(Kernel::Decode, "few queries", problem_of(DType::Float32, 256, 1), {}, kAda));
   CHECK(selects(Kernel::Efficient, "over 128", problem_of(DType::Float32, 256, 64)));

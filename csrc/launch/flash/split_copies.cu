@@ -13,8 +13,9 @@ RowTensor allocate_rows(const Problem& problem, int heads, int rows, int dim,
   return dense_rows(problem, data, heads, rows, dim);
 }
 
-// A quarter of the multiprocessors can keep the memory busy, while the others start on the heads that
-// are done. That needs many heads, and many work tiles to make up for the blocks that start late.
+// A quarter of the multiprocessors can keep the memory busy, while the others start on the heads
+// that are done. That needs many heads, and many work tiles to make up for the blocks that start
+// late.
 bool can_run_beside(const ForwardArguments& arguments, const Hardware& hardware) {
   const Problem& problem = arguments.problem;
   return int64_t{problem.batch} * problem.kv_heads >= 8 &&
@@ -38,7 +39,8 @@ cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys
 
   SplitKeys& progress = arguments.split_keys;
   progress.tiles_per_head = problem.tiles_per_head(problem.stored_keys(), tile_keys);
-  const int64_t tiles = checked_tile_count(int64_t{problem.stored_batch()} * problem.kv_heads * progress.tiles_per_head);
+  const int64_t tiles = checked_tile_count(int64_t{problem.stored_batch()} * problem.kv_heads *
+                                           progress.tiles_per_head);
   progress.factors = context.allocate<float>(tiles * 2 * tile_keys);
 
   const Workload runs{.batch = problem.batch,
@@ -47,15 +49,20 @@ cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys
                       .heads_outermost = arguments.queue.schedule.heads_outermost};
   const int count = checked_tile_count(int64_t{runs.batch} * runs.heads * runs.tiles);
   cuda::LaunchShape shape{dim3(ceil_div(count, 2)), 64};
-  const char* hack = std::getenv("SHARE"); const int share = hack ? std::atoi(hack) : 4;
-  if (share > 0 && can_run_beside(arguments, context.hardware)) {
-    shape = {dim3(ceil_div(context.hardware.multiprocessors, share)), kMostSplitThreads};
+  if (can_run_beside(arguments, context.hardware)) {
+    shape = {dim3(ceil_div(context.hardware.multiprocessors, 4)), kMostSplitThreads};
     const int counters = 1 + runs.batch * runs.heads;
     arguments.queue.taken = context.allocate<uint32_t>(counters);
     cuda::fill_with_zeros(arguments.queue.taken, counters * sizeof(uint32_t), context);
     progress.finished = arguments.queue.taken + 1;
   }
-  const SplitKeysArguments split{problem, key, value, progress, Divisor(tile_keys), Divisor(runs.tiles), plan_schedule(runs, 1)};
+  const SplitKeysArguments split{problem,
+                                 key,
+                                 value,
+                                 progress,
+                                 Divisor(tile_keys),
+                                 Divisor(runs.tiles),
+                                 plan_schedule(runs, 1)};
   if (dim == 32) cuda::launch<split_keys_kernel<32>>(shape, context, split);
   if (dim == 64) cuda::launch<split_keys_kernel<64>>(shape, context, split);
   if (dim == 128) cuda::launch<split_keys_kernel<128>>(shape, context, split);

@@ -43,11 +43,16 @@ void describe_sequences(const Tensor& nested_sizes, at::Device device, Call& cal
   call.max_queries = call.max_keys = longest;
 }
 
-// (batch, length, width) as (batch, heads, length, dim), or (tokens, width) as (tokens, heads,
-// dim).
-Tensor split_heads(const Tensor& rows, int64_t heads) {
-  const Tensor split = rows.unflatten(-1, {heads, rows.size(-1) / heads});
-  return rows.dim() == 3 ? split.transpose(1, 2) : split;
+// The index-th `width` columns of (batch, length, columns) as (batch, heads, length, dim), or of
+// (tokens, columns) as (tokens, heads, dim). One view, since a small layer is bound by the host.
+Tensor split_heads(const Tensor& rows, int64_t width, int64_t heads, int index = 0) {
+  const int64_t dim = width / heads, step = rows.stride(-1);
+  const int64_t offset = rows.storage_offset() + index * width * step;
+  if (rows.dim() == 2) {
+    return rows.as_strided({rows.size(0), heads, dim}, {rows.stride(0), dim * step, step}, offset);
+  }
+  return rows.as_strided({rows.size(0), heads, rows.size(1), dim},
+                         {rows.stride(0), dim * step, rows.stride(1), step}, offset);
 }
 
 // The tokens as (batch, length, width), or those of a nested tensor as (tokens, width). Undefined
@@ -80,7 +85,7 @@ std::tuple<Tensor, Tensor> multi_head_attention(
   if (!tokens.defined()) return stock();
 
   // Until they are projected, the tokens stand for the query, key and value.
-  const Tensor rows = split_heads(tokens, heads);
+  const Tensor rows = split_heads(tokens, width, heads);
   Call call = sdpa_call(rows, rows, rows, from_argument(mask), 0.0, false, std::nullopt);
   const char* reason = need_weights ? "need_weights=True asks for the attention weights"
                        : !query.is_same(key) || !query.is_same(value)
@@ -100,10 +105,10 @@ std::tuple<Tensor, Tensor> multi_head_attention(
     return stock();
   }
 
-  const std::vector<Tensor> projected = at::linear(tokens, in_weight, in_bias).chunk(3, -1);
-  call.query = split_heads(projected[0], heads);
-  call.key = split_heads(projected[1], heads);
-  call.value = split_heads(projected[2], heads);
+  const Tensor projected = at::linear(tokens, in_weight, in_bias);
+  call.query = split_heads(projected, width, heads, 0);
+  call.key = split_heads(projected, width, heads, 1);
+  call.value = split_heads(projected, width, heads, 2);
   const Tensor attended = dispatch_forward(call).out;
   const Tensor joined = (query.is_nested() ? attended : attended.transpose(1, 2)).flatten(-2);
   const Tensor out = at::linear(joined, out_weight, out_bias);

@@ -26,7 +26,6 @@ struct GradQueryTuning {
   static constexpr int kMaskStages = Row::kDqStages - 1;  // Keys are held a step longer.
   static constexpr bool kQueryInRegisters = Row::kDqInRegisters;
   static constexpr bool kLeanProducer = Row::kLeanProducer;
-  static constexpr bool kPingPong = Row::kDqPingPong;
 
   static constexpr int kBlockQueries = Row::kQueries;  // Of the QueryBlocks.
   static_assert(kQueries % kBlockQueries == 0, "A tile must fill whole blocks of lse_delta.");
@@ -63,11 +62,9 @@ class GradQueryConsumer {
         user_(user),
         shared_(shared),
         warp_(warp),
-        ping_pong_{static_cast<uint32_t>(warp) / 4},
         mask_(arguments.mask, shared, warp) {}
 
   SDPA_DEVICE void run() {
-    ping_pong_.open();
     for (; receive_work(); ++works_) {
       if constexpr (Config::kLags) {
         step<false>();
@@ -82,7 +79,6 @@ class GradQueryConsumer {
       }
       store_grad_query();
     }
-    ping_pong_.close();
   }
 
  private:
@@ -97,11 +93,9 @@ class GradQueryConsumer {
     Scores weights, grad_scores, derivative;
     Scoring scoring;
     QueryAddend addend;
-    ping_pong_.take();
     start_scores_and_grad_weights(weights, scoring, grad_scores);
     score_mod_.prepare(site());
     if constexpr (kAddsLast) start_grad_query(addend);
-    ping_pong_.pass();
 
     scoring.template finish<1 + kAddsLast>(weights);
     recover_weights(weights, derivative);
@@ -219,7 +213,8 @@ class GradQueryConsumer {
     if (flag < 16) reinterpret_cast<uint8_t*>(target)[flag] = any_shift_;
   }
 
-  SDPA_DEVICE void start_scores_and_grad_weights(Scores& scores, Scoring& scoring, Scores& grad_weights) {
+  SDPA_DEVICE void start_scores_and_grad_weights(Scores& scores, Scoring& scoring,
+                                                 Scores& grad_weights) {
     const auto start = [&](auto&& query, auto&& grad_out) {
       scoring.start(scores, query, shared_.key[steps_].across());
       start_product<Element, Config::kValueDim>(grad_weights, grad_out,
@@ -319,7 +314,6 @@ class GradQueryConsumer {
   const User& user_;
   ForwardShared<Config>& shared_;
   const uint32_t warp_;
-  const PingPong<Config::kWarpgroups, Config::kPingPong> ping_pong_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
   uint32_t steps_ = 0;

@@ -4,6 +4,8 @@
 // runs the softmax while they and the other warpgroups' products keep the tensor cores busy. The
 // steps run on unbroken from one tile of queries into the next: the first scores of the new one
 // start together with the last output of the old.
+//
+// Float32 lacks the registers for both products at once, so its steps each run them in turn.
 #pragma once
 
 #include "device/sm90/forward/block.cuh"
@@ -72,34 +74,6 @@ class ForwardConsumer {
   }
 
  private:
-  SDPA_DEVICE void run_whole_steps() {
-    do {
-      softmax_ = Softmax();
-      output_.fill(0.f);
-      do whole_step(); while (!step_.flags.last());
-      ++works_;
-      if (gridDim.y > 1) return store_split();
-      float gain[2];
-      finish_softmax(gain);
-      store_output(gain);
-    } while (receive_work());
-  }
-
-  SDPA_DEVICE void whole_step() {
-    Products products;
-    start_scores(products);
-    ping_pong_.pass();
-    finish_scores<0>(products);
-    const float scale = complete_scores(products.scores);
-    const auto tile = softmax_.template advance<Variant::kExactMaximum>(products.scores, scale);
-    weights_ = to_operand(products.scores);
-    end_step();
-    start_output(products);
-    if (tile.moved) [[unlikely]]
-      output_.scale_rows(tile.correction);
-    finish_output(products);
-  }
-
   SDPA_DEVICE void run_lagging_steps() {
     opening_step();
     while (true) {
@@ -120,31 +94,13 @@ class ForwardConsumer {
 
   SDPA_DEVICE void inner_step() {
     Products products;
+    Scores& scores = products.scores;
     start_scores(products);
     start_output(products);
     ping_pong_.pass();
     finish_scores<1>(products);
-    const float scale = complete_scores(products.scores);
-    // Float32's products take long enough to hide the search for the maximum.
-    if constexpr (Config::kSplit) {
-      weigh_after_maximum(products, scale);
-    } else {
-      weigh_with_present_shifts(products, scale);
-    }
-    end_step();
-  }
+    const float scale = complete_scores(scores);
 
-  // Each of these makes the new weights, and finishes the output's product on the way.
-  SDPA_DEVICE void weigh_after_maximum(Products& products, float scale) {
-    const auto tile = softmax_.template advance<Variant::kExactMaximum>(products.scores, scale);
-    finish_output(products);
-    if (tile.moved) [[unlikely]]
-      output_.scale_rows(tile.correction);
-    weights_ = to_operand(products.scores);
-  }
-
-  SDPA_DEVICE void weigh_with_present_shifts(Products& products, float scale) {
-    Scores& scores = products.scores;
     tile::TileSoftmax tile = softmax_.keep_shifts(scale);
     EarlyWeights early;
     // The branch also keeps ptxas from moving the wait above this arithmetic.
@@ -159,6 +115,7 @@ class ForwardConsumer {
       rescale_and_weigh(tile, scores);
     }
     softmax_.add(tile);
+    end_step();
   }
 
   // The first step of a tile of queries, and the end of the tile before.
@@ -198,6 +155,35 @@ class ForwardConsumer {
     finish_softmax(gain);
     finish_output(products);
     store_output(gain);
+  }
+
+  SDPA_DEVICE void run_whole_steps() {
+    do {
+      softmax_ = Softmax();
+      output_.fill(0.f);
+      do whole_step();
+      while (!step_.flags.last());
+      ++works_;
+      if (gridDim.y > 1) return store_split();
+      float gain[2];
+      finish_softmax(gain);
+      store_output(gain);
+    } while (receive_work());
+  }
+
+  SDPA_DEVICE void whole_step() {
+    Products products;
+    start_scores(products);
+    ping_pong_.pass();
+    finish_scores<0>(products);
+    const float scale = complete_scores(products.scores);
+    const auto tile = softmax_.template advance<Variant::kExactMaximum>(products.scores, scale);
+    weights_ = to_operand(products.scores);
+    end_step();
+    start_output(products);
+    if (tile.moved) [[unlikely]]
+      output_.scale_rows(tile.correction);
+    finish_output(products);
   }
 
   // The block has seen only a share of the keys, and leaves its result to be merged.
@@ -248,7 +234,8 @@ class ForwardConsumer {
     products.of_scores.template finish<kLater>(products.scores);
     shared_.key_ring.release(steps_);
     if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);
-    if constexpr (Config::kSplit) query_factors_.restore(products.scores, shared_.factors[steps_].key);
+    if constexpr (Config::kSplit)
+      query_factors_.restore(products.scores, shared_.factors[steps_].key);
   }
 
   SDPA_DEVICE void start_output(Products& products) {
@@ -275,7 +262,6 @@ class ForwardConsumer {
     tile::TileSoftmax tile = softmax_.move_shifts(scores, scale);
     scores = tile.weigh(scores);
     softmax_.add(tile);
-    if (Config::kSplit) return;
     exact_steps_ = 0;
     plan_exact_steps(Softmax::is_sparse(tile) |
                      __all_sync(tile::kWholeWarp, rises_steeply(scores)));

@@ -23,7 +23,7 @@ struct ForwardConfig : Tuning {
   static constexpr bool kForGradient = false;
   static constexpr bool kSplit = kIsSplit<Element>;
   // Whether a tile's last product runs in the next step. Float32 lacks the registers for that.
-  static constexpr bool kLags = !kSplit || (requires { Tuning::kEarlyKeys; } && [] { if constexpr (requires { Tuning::kEarlyKeys; }) return bool(Tuning::kEarlyExponents); else return false; }());
+  static constexpr bool kLags = !kSplit;
 
   // Warpgroups that share the same rows, each with a slice of the value dim (latent_kernel.cuh).
   static constexpr int kSlices = Variant::kValueInKey ? 2 : 1;
