@@ -28,7 +28,9 @@ class BackwardConsumer {
   static constexpr bool kGradValue = Config::kGradValue;
   static constexpr bool kGradScores = Config::kGradScores;
   using Scores = tile::Fragment<kQueries>;
-  using PerQuery = PrefetchedValues<kQueries, Config::kSplit && Config::kHeadDim == 128 ? 0 : 8>;
+  // Whether the runs of the scores' product leave no registers for dP until they are added.
+  static constexpr bool kIsCrowded = Config::kSplit && Config::kHeadDim == 128;
+  using PerQuery = PrefetchedValues<kQueries>;
   using Scoring = ScoreProduct<Element, Config::kHeadDim, kQueries, /*kTransposed=*/true>;
   static constexpr int kAtOnce = 64;  // The columns of an addend that fit beside dK and dV.
   using KeyAddend = Addend<Element, Config::kHeadDim, kAtOnce>;
@@ -86,10 +88,11 @@ class BackwardConsumer {
     ValueAddend to_value;
 
     ping_pong_.take();
-    start_scores(weights, scoring);                    // S = K Q^T
+    start_scores(weights, scoring);  // S = K Q^T
+    if constexpr (kIsCrowded) finish_scores<0>(weights, scoring);
     start_grad_weights<kFirst>(grad_scores);  // dP = V dO^T
     ping_pong_.pass();
-    finish_scores(weights, scoring);
+    if constexpr (!kIsCrowded) finish_scores<kGradScores>(weights, scoring);
     recover_weights(weights, any_shift, lse, tape);  // P = exp(mod(S) - LSE)
     const PerQuery delta(shared_.lse_delta[steps_].delta);
     hide_weights(weights);
@@ -151,8 +154,9 @@ class BackwardConsumer {
     }
   }
 
+  template <int kLater>
   SDPA_DEVICE void finish_scores(Scores& scores, Scoring& scoring) {
-    scoring.template finish<kGradScores>(scores);
+    scoring.template finish<kLater>(scores);
     if constexpr (Config::kSplit)
       key_factors_.restore(scores, shared_.lse_delta[steps_].query_factors);
   }
@@ -269,7 +273,8 @@ class BackwardConsumer {
     if constexpr (Config::kSplit) {
       const auto& terms = shared_.lse_delta[steps_];
       constexpr bool kOfScores = kGradient == kOfKey;
-      return tile::split_weights</*kSigned=*/kOfScores>(weights, kOfScores ? terms.query_factors : terms.grad_out_factors);
+      return tile::split_weights</*kSigned=*/kOfScores>(
+          weights, kOfScores ? terms.query_factors : terms.grad_out_factors);
     } else {
       return tile::to_operand<Element>(weights);
     }

@@ -9,7 +9,7 @@ namespace sdpa_ext::flash {
 
 // While the tensor cores read shared memory, a load from it takes hundreds of cycles. So the first
 // values are fetched well before they are needed, and the rest while those are used.
-template <int kQueries, int kFetched>
+template <int kQueries>
 class PrefetchedValues {
  public:
   SDPA_DEVICE explicit PrefetchedValues(const ColumnValues<kQueries>& lse_delta)
@@ -22,8 +22,9 @@ class PrefetchedValues {
   }
 
  private:
+  static constexpr int kFetched = 8;
   const ColumnValues<kQueries>& lse_delta_;
-  float fetched_[greater(kFetched, 1)];
+  float fetched_[kFetched];
 };
 
 // Loaded with every tile of queries.
