@@ -64,8 +64,7 @@ def test_a_kernel_compiles_with_a_mod(function):
     if not sources:
         pytest.skip(f"sdpa_ext was built without {function}")
     query, table = torch.empty(1, 2, 256, 64, dtype=torch.float16), torch.empty(2, 256)
-    squash = (lambda s: s) if "grad_query" in function else torch.tanh  # That pass only adds.
-    trace = Trace(lambda s, b, h, i, j: squash(s) + table[h, j], lambda b, h, i, j: i >= j, query)
+    trace = Trace(lambda s, b, h, i, j: s.tanh() + table[h, j], lambda b, h, i, j: i >= j, query)
     mod = trace.program, trace.captured, trace.integers, trace.reals
     code, *_ = torch.ops.sdpa_ext._emit_mod(query, query, query, *mod, [], 0, 0, None, "flash", [0])
     text, architecture = sources[0]

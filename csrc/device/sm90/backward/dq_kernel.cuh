@@ -33,8 +33,6 @@ struct GradQueryTuning {
 
 template <class Element, class Variant, class Row>
 struct GradQueryConfig : ForwardConfig<Element, Variant, GradQueryTuning<Row>> {
-  static_assert(kSameType<typename Variant::User, score::NoUser>,
-                "A mod's dQ has no pass of its own.");
   static_assert(!kIsSplit<Element> || !Row::kDqInRegisters);
   using Arguments = GradQueryArguments;
   static constexpr bool kForGradient = true;
