@@ -32,6 +32,7 @@ _BACKWARD = {
     "dq_in_registers": 1,
     "dq_query_stages": 1,
     "ping_pong": 0,
+    "dq_ping_pong": 0,
 }
 _EFFICIENT = {
     "rows": 128,
@@ -51,6 +52,7 @@ DEFAULT_SETTINGS = {
         "query_stages": 1,
         "query_in_registers": 0,
         "ping_pong": 1,
+        "lags": 1,
         "early_keys": 0,
         "early_exponents": 0,
         "lean_producer": 1,
@@ -135,6 +137,8 @@ def parse_row(line: str) -> Row | None:
         for word in given:
             if word not in known:
                 raise ValueError(f"{word!r} is not one of {', '.join(known)} in: {line.strip()}")
+    if dtype != "fp32" and (row.settings.get("lags") == 0 or row.settings.get("dq_ping_pong")):
+        raise ValueError(f"only a float32 row has lags=0 or dq_ping_pong: {line.strip()}")
     if is_flash and dtype == "fp32" and (fault := _float32_fault(row)):
         raise ValueError(f"a float32 row {fault}: {line.strip()}")
     return row

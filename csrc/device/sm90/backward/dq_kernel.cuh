@@ -15,7 +15,7 @@
 namespace sdpa_ext::flash {
 
 // The `dq_` settings of a backward's row, under the forward's names.
-template <class Row>
+template <class Element, class Row>
 struct GradQueryTuning {
   static constexpr int kHeadDim = Row::kHeadDim;
   static constexpr int kValueDim = Row::kValueDim;
@@ -26,13 +26,16 @@ struct GradQueryTuning {
   static constexpr int kMaskStages = Row::kDqStages - 1;  // Keys are held a step longer.
   static constexpr bool kQueryInRegisters = Row::kDqInRegisters;
   static constexpr bool kLeanProducer = Row::kLeanProducer;
+  static constexpr bool kLags =
+      !kIsSplit<Element>;  // Float32 has no room for the keys of two steps.
+  static constexpr bool kPingPong = Row::kDqPingPong && !kLags;
 
   static constexpr int kBlockQueries = Row::kQueries;  // Of the QueryBlocks.
   static_assert(kQueries % kBlockQueries == 0, "A tile must fill whole blocks of lse_delta.");
 };
 
 template <class Element, class Variant, class Row>
-struct GradQueryConfig : ForwardConfig<Element, Variant, GradQueryTuning<Row>> {
+struct GradQueryConfig : ForwardConfig<Element, Variant, GradQueryTuning<Element, Row>> {
   static_assert(!kIsSplit<Element> || !Row::kDqInRegisters);
   using Arguments = GradQueryArguments;
   static constexpr bool kForGradient = true;
@@ -50,6 +53,7 @@ class GradQueryConsumer {
   using Site = score::Site<Element, score::OneHead<false>, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
   using Scoring = ScoreProduct<Element, Config::kHeadDim, Config::kKeys>;
+  using Factors = PrefetchedValues<Config::kKeys, 16>;
   using QueryAddend = Addend<Element, Config::kHeadDim>;
 
  public:
@@ -60,9 +64,11 @@ class GradQueryConsumer {
         user_(user),
         shared_(shared),
         warp_(warp),
+        ping_pong_{static_cast<uint32_t>(warp) / 4},
         mask_(arguments.mask, shared, warp) {}
 
   SDPA_DEVICE void run() {
+    ping_pong_.open();
     for (; receive_work(); ++works_) {
       if constexpr (Config::kLags) {
         step<false>();
@@ -70,13 +76,16 @@ class GradQueryConsumer {
         add_to_grad_query();
       } else {
         grad_query_.fill(0.f);
+        ping_pong_.take();
         do {
           step<false>();
+          ping_pong_.take();
           add_to_grad_query();
         } while (!step_.flags.last());
       }
       store_grad_query();
     }
+    ping_pong_.close();
   }
 
  private:
@@ -87,6 +96,7 @@ class GradQueryConsumer {
     shared_.key_ring.wait_until_full(steps_);
     shared_.value_ring.wait_until_full(steps_);
     step_ = shared_.step[steps_];
+    if constexpr (Config::kSplit) key_factors_ = Factors(shared_.factors[steps_].key);
 
     Scores weights, grad_scores, derivative;
     Scoring scoring;
@@ -94,6 +104,7 @@ class GradQueryConsumer {
     start_scores_and_grad_weights(weights, scoring, grad_scores);
     score_mod_.prepare(site());
     if constexpr (kAddsLast) start_grad_query(addend);
+    ping_pong_.pass();
 
     scoring.template finish<1 + kAddsLast>(weights);
     recover_weights(weights, derivative);
@@ -108,7 +119,7 @@ class GradQueryConsumer {
       grad_query_.fill(0.f);
     }
     if constexpr (Config::kSplit) {
-      grad_scores_ = tile::split_weights(grad_scores, shared_.factors[steps_].key);
+      grad_scores_ = tile::split_weights(grad_scores, key_factors_);
     } else {
       grad_scores_ = tile::to_operand<Element>(grad_scores);
     }
@@ -118,6 +129,7 @@ class GradQueryConsumer {
   SDPA_DEVICE void add_to_grad_query() {
     QueryAddend addend;
     start_grad_query(addend);
+    if (step_.flags.last()) ping_pong_.pass();
     finish_grad_query(addend);
   }
 
@@ -237,7 +249,10 @@ class GradQueryConsumer {
 
   // Turns scores into the forward's weights, before dropout, and finds the mods' derivative.
   SDPA_DEVICE void recover_weights(Scores& scores, Scores& derivative) {
-    if constexpr (Config::kSplit) query_factors_.restore(scores, shared_.factors[steps_].key);
+    if constexpr (Config::kSplit) {
+      query_factors_.restore(scores, key_factors_);
+      value_factors_ = Factors(shared_.factors[steps_].value);
+    }
     float scale = problem_.scale;
     if (ScoreMod::has_derivative(problem_)) derivative.fill(1.f);
     score_mod_.apply(scores, scale, site(),
@@ -258,7 +273,7 @@ class GradQueryConsumer {
   // Turns dP into dS = P * (dP - delta), and takes that back through the mods.
   SDPA_DEVICE void differentiate(Scores& grad, const Scores& weights,
                                  const Scores& derivative) const {
-    if constexpr (Config::kSplit) grad_out_factors_.restore(grad, shared_.factors[steps_].value);
+    if constexpr (Config::kSplit) grad_out_factors_.restore(grad, value_factors_);
     if (Variant::drops(problem_)) {
       const float probability = problem_.dropout.probability;
       tile::drop_weights(grad, place(), DropoutStream(work().dropout),
@@ -312,6 +327,7 @@ class GradQueryConsumer {
   const User& user_;
   ForwardShared<Config>& shared_;
   const uint32_t warp_;
+  const PingPong<Config::kWarpgroups, Config::kPingPong> ping_pong_;
 
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
   uint32_t steps_ = 0;
@@ -324,7 +340,8 @@ class GradQueryConsumer {
 
   tile::Operand<Config::kHeadDim> query_;  // These two if kQueryInRegisters.
   tile::Operand<Config::kValueDim> grad_out_;
-  RowFactors query_factors_, grad_out_factors_;    // If kSplit.
+  RowFactors query_factors_, grad_out_factors_;  // These four if kSplit.
+  Factors key_factors_, value_factors_;
   WeightsOf<Element, Config::kKeys> grad_scores_;  // Of the step before.
   tile::Fragment<Config::kHeadDim> grad_query_;
 };

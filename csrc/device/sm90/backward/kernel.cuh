@@ -31,6 +31,9 @@ class BackwardConsumer {
   // Whether the runs of the scores' product leave no registers for dP until they are added.
   static constexpr bool kIsCrowded = Config::kSplit && Config::kHeadDim == 128;
   using PerQuery = PrefetchedValues<kQueries>;
+  using Factors = PrefetchedValues<kQueries, kIsCrowded ? 8 : 16>;
+  // Whether a turn of the ping-pong runs from one step's gradients to the next one's dP.
+  static constexpr bool kLongTurns = Config::kPingPong == 2;
   using Scoring = ScoreProduct<Element, Config::kHeadDim, kQueries, /*kTransposed=*/true>;
   static constexpr int kAtOnce = 64;  // The columns of an addend that fit beside dK and dV.
   using KeyAddend = Addend<Element, Config::kHeadDim, kAtOnce>;
@@ -51,7 +54,8 @@ class BackwardConsumer {
         shared_(shared),
         warp_(warp),
         ping_pong_{static_cast<uint32_t>(warp) / 4},
-        writer_(arguments, shared, warp),
+        // From threadIdx, the index need not keep a register until the work ends.
+        writer_(arguments, shared, kIsCrowded ? threadIdx.x / 32 : warp),
         grad_query_(arguments, shared, warp),
         mask_(arguments.mask, shared, warp) {}
 
@@ -87,7 +91,8 @@ class BackwardConsumer {
     KeyAddend to_key;
     ValueAddend to_value;
 
-    ping_pong_.take();
+    if constexpr (Config::kSplit) query_factors_ = Factors(shared_.lse_delta[steps_].query_factors);
+    if (kFirst || !kLongTurns) ping_pong_.take();
     start_scores(weights, scoring);  // S = K Q^T
     if constexpr (kIsCrowded) finish_scores<0>(weights, scoring);
     start_grad_weights<kFirst>(grad_scores);  // dP = V dO^T
@@ -101,6 +106,7 @@ class BackwardConsumer {
     differentiate_mods(grad_scores, tape);
     start_grad_value<kFirst>(weights, to_value);                        // dV += P dO
     start_grad_query_and_key<kFirst>(grad_scores, grad_query, to_key);  // dQ = dS^T K, dK += dS Q
+    if (kLongTurns && flags_.last()) ping_pong_.pass();
     finish_grad_value<kFirst>(to_value);
     grad_query_.template finish<kFirst>(grad_query, writer_, works_, steps_);
     finish_grad_key(to_key);
@@ -157,8 +163,10 @@ class BackwardConsumer {
   template <int kLater>
   SDPA_DEVICE void finish_scores(Scores& scores, Scoring& scoring) {
     scoring.template finish<kLater>(scores);
-    if constexpr (Config::kSplit)
-      key_factors_.restore(scores, shared_.lse_delta[steps_].query_factors);
+    if constexpr (Config::kSplit) {
+      key_factors_.restore(scores, query_factors_);
+      grad_out_factors_ = Factors(shared_.lse_delta[steps_].grad_out_factors);
+    }
   }
 
   SDPA_DEVICE void finish_grad_weights(Scores& grad_weights) {
@@ -166,9 +174,7 @@ class BackwardConsumer {
       finish_product<0>(grad_weights);
       if constexpr (!kGradValue) shared_.grad_out_ring.release(steps_);
       if (flags_.last()) shared_.value_ring.release(works_);
-      if constexpr (Config::kSplit) {
-        value_factors_.restore(grad_weights, shared_.lse_delta[steps_].grad_out_factors);
-      }
+      if constexpr (Config::kSplit) value_factors_.restore(grad_weights, grad_out_factors_);
     }
   }
 
@@ -240,6 +246,7 @@ class BackwardConsumer {
     if constexpr (kGradValue) {
       if constexpr (!kGradScores) shared_.grad_out_ring.wait_until_full(steps_);
       auto operand = to_operand<kOfValue>(weights);
+      if (kLongTurns) ping_pong_.take();
       addend.start(grad_value_, operand, shared_.grad_out[steps_], !kFirst);
     }
   }
@@ -271,10 +278,9 @@ class BackwardConsumer {
   template <GradientOf kGradient>
   SDPA_DEVICE WeightsOf<Element, kQueries> to_operand(const Scores& weights) const {
     if constexpr (Config::kSplit) {
-      const auto& terms = shared_.lse_delta[steps_];
       constexpr bool kOfScores = kGradient == kOfKey;
       return tile::split_weights</*kSigned=*/kOfScores>(
-          weights, kOfScores ? terms.query_factors : terms.grad_out_factors);
+          weights, kOfScores ? query_factors_ : grad_out_factors_);
     } else {
       return tile::to_operand<Element>(weights);
     }
@@ -308,7 +314,7 @@ class BackwardConsumer {
   const User& user_;
   BackwardShared<Config>& shared_;
   const uint32_t warp_;
-  const PingPong<Config::kWarpgroups, Config::kPingPong> ping_pong_;
+  const PingPong<Config::kWarpgroups, (Config::kPingPong > 0)> ping_pong_;
   GradientWriter<Config> writer_;
   GradQuery grad_query_;
   MaskReader mask_;
@@ -317,7 +323,8 @@ class BackwardConsumer {
   uint32_t works_ = 0;  // These count what has been finished, and so index what is current.
   uint32_t steps_ = 0;
   StepFlags flags_;
-  RowFactors key_factors_, value_factors_;  // If kSplit.
+  RowFactors key_factors_, value_factors_;  // These four if kSplit.
+  Factors query_factors_, grad_out_factors_;
 
   tile::Fragment<Config::kHeadDim> grad_key_;
   tile::Fragment<Config::kValueDim> grad_value_;

@@ -7,26 +7,6 @@
 
 namespace sdpa_ext::flash {
 
-// While the tensor cores read shared memory, a load from it takes hundreds of cycles. So the first
-// values are fetched well before they are needed, and the rest while those are used.
-template <int kQueries>
-class PrefetchedValues {
- public:
-  SDPA_DEVICE explicit PrefetchedValues(const ColumnValues<kQueries>& lse_delta)
-      : lse_delta_(lse_delta) {
-#pragma unroll
-    for (int slot = 0; slot < kFetched; ++slot) fetched_[slot] = lse_delta[slot];
-  }
-  SDPA_DEVICE float operator[](int slot) const {
-    return slot < kFetched ? fetched_[slot] : lse_delta_[slot];
-  }
-
- private:
-  static constexpr int kFetched = 8;
-  const ColumnValues<kQueries>& lse_delta_;
-  float fetched_[kFetched];
-};
-
 // Loaded with every tile of queries.
 template <int kQueries>
 struct alignas(16) TileLseAndDelta {

@@ -5,7 +5,7 @@
 // steps run on unbroken from one tile of queries into the next: the first scores of the new one
 // start together with the last output of the old.
 //
-// Float32 lacks the registers for both products at once, so its steps each run them in turn.
+// Where float32 lacks the registers for both products at once, a step runs its own two in turn.
 #pragma once
 
 #include "device/sm90/forward/block.cuh"
@@ -27,6 +27,8 @@ class ForwardConsumer {
   using Scores = tile::Fragment<Config::kKeys>;
   using Softmax = tile::OnlineSoftmax<Element, /*kCountsRounding=*/true>;
   static_assert(!Config::kSplit || !Config::kQueryInRegisters);
+
+  using Factors = PrefetchedValues<Config::kKeys, Config::kLags ? 8 : 16>;
 
   // What a step has running on the tensor cores.
   struct Products {
@@ -94,13 +96,31 @@ class ForwardConsumer {
 
   SDPA_DEVICE void inner_step() {
     Products products;
-    Scores& scores = products.scores;
     start_scores(products);
     start_output(products);
     ping_pong_.pass();
     finish_scores<1>(products);
-    const float scale = complete_scores(scores);
+    const float scale = complete_scores(products.scores);
+    // Float32's products take long enough to hide the search for the maximum.
+    if constexpr (Config::kSplit) {
+      weigh_after_maximum(products, scale);
+    } else {
+      weigh_with_present_shifts(products, scale);
+    }
+    end_step();
+  }
 
+  // Each of these makes the new weights, and finishes the output's product on the way.
+  SDPA_DEVICE void weigh_after_maximum(Products& products, float scale) {
+    const auto tile = softmax_.template advance<Variant::kExactMaximum>(products.scores, scale);
+    finish_output(products);
+    if (tile.moved) [[unlikely]]
+      output_.scale_rows(tile.correction);
+    weights_ = to_operand(products.scores);
+  }
+
+  SDPA_DEVICE void weigh_with_present_shifts(Products& products, float scale) {
+    Scores& scores = products.scores;
     tile::TileSoftmax tile = softmax_.keep_shifts(scale);
     EarlyWeights early;
     // The branch also keeps ptxas from moving the wait above this arithmetic.
@@ -115,7 +135,6 @@ class ForwardConsumer {
       rescale_and_weigh(tile, scores);
     }
     softmax_.add(tile);
-    end_step();
   }
 
   // The first step of a tile of queries, and the end of the tile before.
@@ -218,6 +237,7 @@ class ForwardConsumer {
   SDPA_DEVICE void start_scores(Products& products) {
     shared_.key_ring.wait_until_full(steps_);
     step_ = shared_.step[steps_];
+    if constexpr (Config::kSplit) key_factors_ = Factors(shared_.factors[steps_].key);
     ping_pong_.take();
     const auto key = shared_.key[steps_].across();
     if constexpr (Config::kQueryInRegisters) {
@@ -234,8 +254,10 @@ class ForwardConsumer {
     products.of_scores.template finish<kLater>(products.scores);
     shared_.key_ring.release(steps_);
     if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);
-    if constexpr (Config::kSplit)
-      query_factors_.restore(products.scores, shared_.factors[steps_].key);
+    if constexpr (Config::kSplit) {
+      query_factors_.restore(products.scores, key_factors_);
+      value_factors_ = Factors(shared_.factors[steps_].value);
+    }
   }
 
   SDPA_DEVICE void start_output(Products& products) {
@@ -262,6 +284,7 @@ class ForwardConsumer {
     tile::TileSoftmax tile = softmax_.move_shifts(scores, scale);
     scores = tile.weigh(scores);
     softmax_.add(tile);
+    if (Config::kSplit) return;
     exact_steps_ = 0;
     plan_exact_steps(Softmax::is_sparse(tile) |
                      __all_sync(tile::kWholeWarp, rises_steeply(scores)));
@@ -331,7 +354,7 @@ class ForwardConsumer {
                          dropout_threshold(problem_.dropout.probability));
     }
     if constexpr (Config::kSplit) {
-      return tile::split_weights</*kSigned=*/false>(weights, shared_.factors[steps_].value);
+      return tile::split_weights</*kSigned=*/false>(weights, value_factors_);
     } else {
       return tile::to_operand<Element>(weights);
     }
@@ -416,8 +439,9 @@ class ForwardConsumer {
   ScoreMod score_mod_;
   ForwardStep step_;
 
-  tile::Operand<Config::kHeadDim> query_;      // If kQueryInRegisters.
-  RowFactors query_factors_;                   // If kSplit.
+  tile::Operand<Config::kHeadDim> query_;  // If kQueryInRegisters.
+  RowFactors query_factors_;               // These three if kSplit.
+  Factors key_factors_, value_factors_;
   WeightsOf<Element, Config::kKeys> weights_;  // Of the step before.
 
   Softmax softmax_;

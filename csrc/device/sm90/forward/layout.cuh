@@ -22,8 +22,6 @@ struct ForwardConfig : Tuning {
   using User = typename Variant::User;
   static constexpr bool kForGradient = false;
   static constexpr bool kSplit = kIsSplit<Element>;
-  // Whether a tile's last product runs in the next step. Float32 lacks the registers for that.
-  static constexpr bool kLags = !kSplit;
 
   // Warpgroups that share the same rows, each with a slice of the value dim (latent_kernel.cuh).
   static constexpr int kSlices = Variant::kValueInKey ? 2 : 1;

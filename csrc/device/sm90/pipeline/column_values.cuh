@@ -23,4 +23,24 @@ struct alignas(16) ColumnValues {
   }
 };
 
+// While the tensor cores read shared memory, a load from it takes hundreds of cycles. So the first
+// values are fetched well before they are needed, and the rest while those are used.
+template <int kColumns, int kMostFetched = 8>
+class PrefetchedValues {
+ public:
+  PrefetchedValues() = default;
+  SDPA_DEVICE explicit PrefetchedValues(const ColumnValues<kColumns>& values) : values_(&values) {
+#pragma unroll
+    for (int slot = 0; slot < kFetched; ++slot) fetched_[slot] = values[slot];
+  }
+  SDPA_DEVICE float operator[](int slot) const {
+    return slot < kFetched ? fetched_[slot] : (*values_)[slot];
+  }
+
+ private:
+  static constexpr int kFetched = lesser(kMostFetched, kColumns / 4);
+  const ColumnValues<kColumns>* values_;
+  float fetched_[kFetched];
+};
+
 }  // namespace sdpa_ext::flash

@@ -57,8 +57,14 @@ class AlignedMaskTile {
       }
     } else {
       const tile::Placement<kTransposed> place{first_row, 0};
+      // The swizzle repeats every 8 rows and with each atom, so a lane has only four offsets.
       const auto at = [&](int half, int slot) {
-        return tile_.bytes + tile_.offset(place.query(half, slot), place.key(half, slot));
+        const int own_half = kTransposed ? half : 0, own_slot = slot % (kTransposed ? 2 : 8);
+        const int rows = kTransposed ? slot / 2 * 8 : 8 * half,
+                  keys = kTransposed ? 0 : slot / 8 * 32;
+        return tile_.bytes + tile_.offset(rows, keys) +
+               ptx::opaque(
+                   tile_.offset(place.query(own_half, own_slot), place.key(own_half, own_slot)));
       };
       scores.for_each([&](float& x, int half, int slot) {
         if constexpr (kTransposed) {

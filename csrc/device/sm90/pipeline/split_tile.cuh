@@ -55,9 +55,8 @@ struct RowFactors {
   float of[2];
 
   // Takes the products of these rows with streamed ones back to their true size.
-  template <int kColumns>
-  SDPA_DEVICE void restore(tile::Fragment<kColumns>& products,
-                           const ColumnValues<kColumns>& streamed) const {
+  template <int kColumns, class Factors>
+  SDPA_DEVICE void restore(tile::Fragment<kColumns>& products, const Factors& streamed) const {
     products.for_each(
         [&](float& x, int half, int slot) { x = __fmul_rn(x, of[half] * streamed[slot]); });
   }
@@ -84,7 +83,8 @@ struct SplitTile : SharedTile<float, kRows, kColumns> {
     RowShare<kColumns> shares[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      shares[half].load(columns, [&](int column) { return *reinterpret_cast<const float4*>(at(half, column)); });
+      shares[half].load(
+          columns, [&](int column) { return *reinterpret_cast<const float4*>(at(half, column)); });
     }
     __syncwarp();
     RowFactors factors;

@@ -34,6 +34,7 @@ struct TangentTuning {
 
   static constexpr int kQueryStages = kTile.own_stages;
   static constexpr bool kQueryInRegisters = false;
+  static constexpr bool kLags = true;
 
   static constexpr int kGradStages = kTile.stages;
   static constexpr int kKeyStages = kTile.own_stages;
