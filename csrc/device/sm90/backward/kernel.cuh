@@ -28,8 +28,7 @@ class BackwardConsumer {
   static constexpr bool kGradValue = Config::kGradValue;
   static constexpr bool kGradScores = Config::kGradScores;
   using Scores = tile::Fragment<kQueries>;
-  // Whether the runs of the scores' product leave no registers for dP until they are added.
-  static constexpr bool kIsCrowded = Config::kSplit && Config::kHeadDim == 128;
+  static constexpr bool kIsCrowded = Config::kIsCrowded;
   using PerQuery = PrefetchedValues<kQueries>;
   using Factors = PrefetchedValues<kQueries, kIsCrowded ? 8 : 16>;
   // Whether a turn of the ping-pong runs from one step's gradients to the next one's dP.
@@ -54,8 +53,7 @@ class BackwardConsumer {
         shared_(shared),
         warp_(warp),
         ping_pong_{static_cast<uint32_t>(warp) / 4},
-        // From threadIdx, the index need not keep a register until the work ends.
-        writer_(arguments, shared, kIsCrowded ? threadIdx.x / 32 : warp),
+        writer_(arguments, shared, warp),
         grad_query_(arguments, shared, warp),
         mask_(arguments.mask, shared, warp) {}
 
@@ -365,8 +363,11 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
       ProcessWarp<Config>(arguments, shared).run(index - 2);
     }
   };
-  Config::Warps::dispatch(
-      assist, [&](int warp) { BackwardConsumer<Config>(arguments, user, shared, warp).run(); });
+  Config::Warps::dispatch(assist, [&](int warp) {
+    // Taken from threadIdx, the index need not keep a register.
+    BackwardConsumer<Config>(arguments, user, shared, Config::kIsCrowded ? threadIdx.x / 32 : warp)
+        .run();
+  });
 }
 
 }  // namespace sdpa_ext::flash

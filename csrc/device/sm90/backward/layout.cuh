@@ -36,6 +36,8 @@ struct BackwardConfig : Tuning {
   static_assert(kGradScores || !kGradQuery);
   static constexpr bool kSplit = kIsSplit<Element>;
   static_assert(!kSplit || (kPass == (kOfKey | kOfValue) && !Tuning::kStaging));
+  // Whether the runs of the scores' product leave no registers for dP until they are added.
+  static constexpr bool kIsCrowded = kSplit && Tuning::kHeadDim == 128;
   // A pass for dV alone has room to spare.
   static constexpr int kGradStages = kGradScores ? Tuning::kGradStages : Tuning::kStages;
 

@@ -19,10 +19,9 @@ struct SplitKeysArguments {
   Schedule order;         // Of the (batch, KV head) pairs, with their runs as tiles.
 };
 
-// Calls meanwhile() while the loads are on their way.
-template <int kDim, class Meanwhile>
+template <int kDim>
 SDPA_DEVICE void split_run(const SplitKeysArguments& arguments, const Sequence& sequence, int batch,
-                           int head, int first_key, bool of_value, Meanwhile meanwhile) {
+                           int head, int first_key, bool of_value) {
   constexpr int kTurns = SplitKeys::rows_in_run(kDim) / 8;
   const Problem& problem = arguments.problem;
   const int tile_keys = arguments.tile_keys.value();
@@ -40,7 +39,6 @@ SDPA_DEVICE void split_run(const SplitKeysArguments& arguments, const Sequence& 
       return __ldcs(reinterpret_cast<const float4*>(source + column));
     });
   }
-  meanwhile();
   float* factors = arguments.progress.factors_of(problem, sequence, batch, head, 0, tile_keys);
   const int end = SplitKeys::rows_with_factors(sequence.key_length, tile_keys);
 #pragma unroll
@@ -61,12 +59,6 @@ template <int kDim>
 __global__ void __launch_bounds__(kMostSplitThreads, 1)
     split_keys_kernel(const __grid_constant__ SplitKeysArguments arguments) {
   ptx::allow_next_kernel();
-  // A run is counted during the next one, since that waits for its stores.
-  uint32_t* uncounted = nullptr;
-  const auto count = [&] {
-    __syncwarp();
-    if (uncounted != nullptr && tile::lane() == 0) ptx::increment_releasing(uncounted);
-  };
   const uint32_t warps = blockDim.x / 32;
   for (uint32_t index = blockIdx.x * warps + threadIdx.x / 32; index < arguments.order.size();
        index += gridDim.x * warps) {
@@ -75,12 +67,12 @@ __global__ void __launch_bounds__(kMostSplitThreads, 1)
     const Sequence sequence = sequence_of(arguments.problem, batch);
     if (run >= SplitKeys::runs(sequence.key_length, arguments.tile_keys.value(), kDim)) continue;
     split_run<kDim>(arguments, sequence, batch, head, run / 2 * SplitKeys::rows_in_run(kDim),
-                    run % 2, count);
-    const SplitKeys& progress = arguments.progress;
-    if (progress.finished != nullptr)
-      uncounted = progress.finished_of(arguments.problem, batch, head);
+                    run % 2);
+    __syncwarp();
+    if (arguments.progress.finished != nullptr && tile::lane() == 0) {
+      ptx::increment_releasing(arguments.progress.finished_of(arguments.problem, batch, head));
+    }
   }
-  count();
 }
 
 }  // namespace sdpa_ext::flash
