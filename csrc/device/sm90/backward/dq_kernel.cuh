@@ -26,8 +26,8 @@ struct GradQueryTuning {
   static constexpr int kMaskStages = Row::kDqStages - 1;  // Keys are held a step longer.
   static constexpr bool kQueryInRegisters = Row::kDqInRegisters;
   static constexpr bool kLeanProducer = Row::kLeanProducer;
-  static constexpr bool kLags =
-      !kIsSplit<Element>;  // Float32 has no room for the keys of two steps.
+  // Float32 has no room for the keys of two steps.
+  static constexpr bool kLags = !kIsSplit<Element>;
   static constexpr bool kPingPong = Row::kDqPingPong && !kLags;
 
   static constexpr int kBlockQueries = Row::kQueries;  // Of the QueryBlocks.

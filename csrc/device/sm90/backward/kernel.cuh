@@ -28,15 +28,16 @@ class BackwardConsumer {
   static constexpr bool kGradValue = Config::kGradValue;
   static constexpr bool kGradScores = Config::kGradScores;
   using Scores = tile::Fragment<kQueries>;
-  static constexpr bool kIsCrowded = Config::kIsCrowded;
   using PerQuery = PrefetchedValues<kQueries>;
-  using Factors = PrefetchedValues<kQueries, kIsCrowded ? 8 : 16>;
-  // Whether a turn of the ping-pong runs from one step's gradients to the next one's dP.
-  static constexpr bool kLongTurns = Config::kPingPong == 2;
+  using Factors = PrefetchedValues<kQueries, Config::kIsCrowded ? 8 : 16>;
   using Scoring = ScoreProduct<Element, Config::kHeadDim, kQueries, /*kTransposed=*/true>;
   static constexpr int kAtOnce = 64;  // The columns of an addend that fit beside dK and dV.
   using KeyAddend = Addend<Element, Config::kHeadDim, kAtOnce>;
   using ValueAddend = Addend<Element, Config::kValueDim, kAtOnce>;
+
+  // Whether a turn of the ping-pong runs from one step's gradients to the next one's dP.
+  static constexpr bool kLongTurns = Config::kPingPong == 2;
+  static_assert(!Config::kPingPong || (Config::kWarpgroups > 1 && kGradValue && kGradScores));
 
   // What the backward of the score mod needs from its forward. Unused parts take no registers.
   struct ModTape {
@@ -89,13 +90,11 @@ class BackwardConsumer {
     KeyAddend to_key;
     ValueAddend to_value;
 
-    if constexpr (Config::kSplit) query_factors_ = Factors(shared_.lse_delta[steps_].query_factors);
-    if (kFirst || !kLongTurns) ping_pong_.take();
-    start_scores(weights, scoring);  // S = K Q^T
-    if constexpr (kIsCrowded) finish_scores<0>(weights, scoring);
+    start_scores<kFirst>(weights, scoring);  // S = K Q^T
+    if constexpr (Config::kIsCrowded) finish_scores<0>(weights, scoring);
     start_grad_weights<kFirst>(grad_scores);  // dP = V dO^T
     ping_pong_.pass();
-    if constexpr (!kIsCrowded) finish_scores<kGradScores>(weights, scoring);
+    if constexpr (!Config::kIsCrowded) finish_scores<kGradScores>(weights, scoring);
     recover_weights(weights, any_shift, lse, tape);  // P = exp(mod(S) - LSE)
     const PerQuery delta(shared_.lse_delta[steps_].delta);
     hide_weights(weights);
@@ -140,7 +139,10 @@ class BackwardConsumer {
     }
   }
 
+  template <bool kFirst>
   SDPA_DEVICE void start_scores(Scores& scores, Scoring& scoring) {
+    if constexpr (Config::kSplit) query_factors_ = Factors(shared_.lse_delta[steps_].query_factors);
+    if (kFirst || !kLongTurns) ping_pong_.take();
     const auto query = shared_.query[steps_].across();
     auto key = shared_.key[works_].across(warpgroup() * kWarpgroupRows);
     scoring.start(scores, key, query);
