@@ -156,6 +156,8 @@ def calls_for_passes_around_the_kernels():
         yield Call("flash", split)
         yield Call("flash", split.but(mask=Mask("bool", "padding", "B11S"), dropout=0.1))
         yield Call("flash", Case(dtype, batch=1), lengths=(1100, 0, 19))
+    for head_dim in (20, 64, 128):  # The keys are split beside the kernel that reads them.
+        yield Call("flash", Case(FP32, head_dim, heads=4, queries=130, keys=130), 2)
     # Blocks share a long band of the mask, and a finite fill needs a bound on the scores.
     band = Case(batch=1, heads=1, queries=100, keys=3200)
     for float32 in (False, True):
