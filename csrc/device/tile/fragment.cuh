@@ -109,18 +109,18 @@ SDPA_DEVICE Operand<kColumns> to_operand(const Fragment<kColumns>& fragment) {
   return operand;
 }
 
-  // Hopper compares three integers in one instruction, but only two floats. Read as signed
-  // integers, floats order rightly against zero and above.
-  template <int kColumns>
-  SDPA_DEVICE float largest_or_zero(const Fragment<kColumns>& values, int half) {
-    int bits = 0;
+// Hopper compares three integers in one instruction, but only two floats. Read as signed
+// integers, floats order rightly against zero and above.
+template <int kColumns>
+SDPA_DEVICE float largest_or_zero(const Fragment<kColumns>& values, int half) {
+  int bits = 0;
 #pragma unroll
-    for (int slot = 0; slot < kColumns / 4; slot += 2) {
-      bits = __vimax3_s32(bits, __float_as_int(values(half, slot)),
-                          __float_as_int(values(half, slot + 1)));
-    }
-    return __int_as_float(bits);
+  for (int slot = 0; slot < kColumns / 4; slot += 2) {
+    bits = __vimax3_s32(bits, __float_as_int(values(half, slot)),
+                        __float_as_int(values(half, slot + 1)));
   }
+  return __int_as_float(bits);
+}
 
 SDPA_DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));

@@ -71,7 +71,8 @@ SDPA_DEVICE SplitOperand<kColumns> split_weights(Fragment<kColumns> weights,
   weights.for_each([&](float& x, int, int slot) { x *= column_factors[slot]; });
   float largest[2] = {0.f, 0.f};
   if constexpr (kSigned) {
-    weights.for_each([&](float x, int half, int) { largest[half] = fmaxf(largest[half], fabsf(x)); });
+    weights.for_each(
+        [&](float x, int half, int) { largest[half] = fmaxf(largest[half], fabsf(x)); });
   } else {
     largest[0] = largest_or_zero(weights, 0);
     largest[1] = largest_or_zero(weights, 1);

@@ -26,7 +26,8 @@ class ForwardProducer {
 
   SDPA_DEVICE void run() {
     Work::template for_each<Config>(arguments_, [&](const Work& work) { produce(work); });
-    if constexpr (Config::kSplit) ptx::wait_for_previous_kernel();  // The next waits only for this one.
+    if constexpr (Config::kSplit)
+      ptx::wait_for_previous_kernel();  // The next waits only for this one.
     if constexpr (Config::kLoaders > 0) {
       request({.rows = {.batch = -1}});
     } else {
@@ -76,7 +77,8 @@ class ForwardProducer {
   SDPA_DEVICE void wait_until_keys_are_split(const Work& work) const {
     const SplitKeys& split = arguments_.split_keys;
     if (split.finished == nullptr) return ptx::wait_for_previous_kernel();
-    const uint32_t* finished = split.finished_of(problem_, work.batch, work.head / arguments_.group_size);
+    const uint32_t* finished =
+        split.finished_of(problem_, work.batch, work.head / arguments_.group_size);
     const uint32_t runs = SplitKeys::runs(work.sequence.key_length, kKeys, Config::kHeadDim);
     while (!__all_sync(tile::kWholeWarp, ptx::load_acquiring(finished) == runs)) {
     }
@@ -159,7 +161,7 @@ class ForwardProducer {
       shared_.step[stage] = step;
       if constexpr (Config::kSplit) {
         const float* factors = arguments_.split_keys.factors_of(problem_, work.sequence, rows.batch,
-                                                         rows.head, step.first_key, kKeys);
+                                                                rows.head, step.first_key, kKeys);
         ptx::load_bytes(&shared_.factors[steps_], factors, kFactorBytes, full);
       }
     });

@@ -8,7 +8,8 @@ namespace sdpa_ext::flash {
 struct SplitKeys {
   float* factors;  // A KeyTileFactors for each tile.
   int tiles_per_head;
-  // Counts the runs of each (batch, KV head) that are done. Null if readers wait for the kernel's end.
+  // Counts the runs of each (batch, KV head) that are done. Null if readers wait for the kernel's
+  // end.
   uint32_t* finished;
 
   // Whole tiles have factors, and even an empty sequence has a tile.

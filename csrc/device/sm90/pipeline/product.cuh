@@ -37,7 +37,8 @@ SDPA_DEVICE void issue_product(tile::Fragment<kColumns>& sum, const A& a, const 
 //
 // In float32 the high parts' product stops at kHighDepth. With kTransposed, the result has the bits
 // of b * a without.
-template <class Element, int kDepth, bool kTransposed = false, int kHighDepth = kDepth, int kColumns, class A, class B>
+template <class Element, int kDepth, bool kTransposed = false, int kHighDepth = kDepth,
+          int kColumns, class A, class B>
 SDPA_DEVICE void start_product(tile::Fragment<kColumns>& sum, A& a, const B& b, bool accumulate) {
   pin_operand(a);
   ptx::pin(sum.values);
@@ -45,9 +46,9 @@ SDPA_DEVICE void start_product(tile::Fragment<kColumns>& sum, A& a, const B& b, 
   if constexpr (kIsSplit<Element>) {
     // The tensor cores truncate what they add to the sum's precision, so small products go first.
     issue_product<Half, 0, kDepth>(sum, kTransposed ? a.high : a.low, kTransposed ? b.low : b.high,
-                                accumulate);
+                                   accumulate);
     issue_product<Half, 0, kDepth>(sum, kTransposed ? a.low : a.high, kTransposed ? b.high : b.low,
-                                true);
+                                   true);
     issue_product<Half, 0, kHighDepth>(sum, a.high, b.high, true);
   } else {
     issue_product<Element, 0, kDepth>(sum, a, b, accumulate);
