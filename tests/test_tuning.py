@@ -79,6 +79,8 @@ def test_a_table_saved_by_a_windows_editor_reads_the_same(tmp_path):
         ("sm90 half backward packed 64 64 any", "packed"),
         ("sm80 half efficient_dq general 64 64 causal", "causal"),
         ("sm90 half forward plain 64", "seven"),
+        ("sm90 half forward plain 64 64 any lags=0", "only a float32 row"),
+        ("sm90 bf16 split_backward plain 64 64 any dq_ping_pong=1", "only a float32 row"),
         ("sm90 fp32 backward plain 64 64 any", "split_backward"),
         ("sm90 fp32 forward packed 64 64 any", "no packed variant"),
         ("sm90 fp32 forward plain 96 96 any", "32, 64 or 128"),
