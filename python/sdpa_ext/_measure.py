@@ -1,6 +1,7 @@
 """Error, time and memory of a call, for `python -m sdpa_ext` and the benchmarks."""
 
 import ctypes
+import gc
 import re
 import time
 from collections.abc import Callable
@@ -35,6 +36,7 @@ def milliseconds(call: Callable[[], object], device: torch.device, repeats: int 
 
 def peak_mebibytes(call: Callable[[], object], device: torch.device) -> float | None:
     """The most memory that a call holds beyond what was there; None where that cannot be read."""
+    gc.collect()  # Or tensors in reference cycles could be freed during the call, and hide its own.
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
