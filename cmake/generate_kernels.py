@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuning_table import COMPACT, DTYPES, EFFICIENT_KERNELS, SM80_KERNELS, Row, read_rows
+from tuning_table import COMPACT, DTYPES, EFFICIENT_KERNELS, SM80_KERNELS, TINY, Row, read_rows
 
 CSRC = Path(__file__).parents[1] / "csrc"
 # The C++ type, and the member of DType.
@@ -152,6 +152,7 @@ def sm80_tile(row: Row) -> str:
         key.head_dim,
         *numbers,
         f"efficient::Home::{'Registers' if in_registers else 'Shared'}",
+        key.kind == TINY,
     )
 
 
@@ -249,7 +250,9 @@ def tiles_file(sm80: dict[str, list[Row]]) -> str:
 
 def generate(flash: list[Row], others: list[Row], folder: Path) -> dict[str, str]:
     """The text of each file, by its path in `folder`."""
-    others = sorted(others, key=lambda row: (row.key.head_dim, row.key.kind == COMPACT))
+    others = sorted(
+        others, key=lambda r: (r.key.kind != TINY, r.key.head_dim, r.key.kind == COMPACT)
+    )
     sm80 = {
         "efficient": [row for row in others if row.key.kernel in EFFICIENT_KERNELS],
         "decode": [row for row in others if row.key.kernel == "decode"],

@@ -14,6 +14,8 @@ PACKED_VARIANTS = ("packed", "invariant", "packed_general", "latent", "latent_ge
 TRAITS = ("short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
 # The kind of an sm80 row that serves where the usual one does not fit shared memory.
 COMPACT = "compact"
+# That of one for calls with no more queries or keys than one of its blocks has rows.
+TINY = "tiny"
 
 _FLASH = {"queries": 128, "keys": 128, "stages": 2, "mask_stages": 2, "blocks": 1}
 _BACKWARD = {
@@ -55,6 +57,7 @@ DEFAULT_SETTINGS = {
         "lags": 1,
         "early_keys": 0,
         "early_exponents": 0,
+        "early_mask": 0,
         "lean_producer": 1,
     },
     "backward": _BACKWARD,
@@ -131,7 +134,7 @@ def parse_row(line: str) -> Row | None:
         ([kernel], DEFAULT_SETTINGS),
         ([dtype], dtypes),
         ([variant], flash_variants if is_flash else ["general"]),
-        (row.key.traits, TRAITS if is_flash else [COMPACT]),
+        (row.key.traits, TRAITS if is_flash else [COMPACT, TINY]),
         (list(row.settings), DEFAULT_SETTINGS.get(kernel, {})),
     ):
         for word in given:
@@ -139,6 +142,8 @@ def parse_row(line: str) -> Row | None:
                 raise ValueError(f"{word!r} is not one of {', '.join(known)} in: {line.strip()}")
     if dtype != "fp32" and (row.settings.get("lags") == 0 or row.settings.get("dq_ping_pong")):
         raise ValueError(f"only a float32 row has lags=0 or dq_ping_pong: {line.strip()}")
+    if row.settings.get("early_mask") and (dtype == "fp32" or variant not in ("bias", "dropout")):
+        raise ValueError(f"only a 16-bit bias or dropout row has early_mask: {line.strip()}")
     if is_flash and dtype == "fp32" and (fault := _float32_fault(row)):
         raise ValueError(f"a float32 row {fault}: {line.strip()}")
     return row
@@ -153,7 +158,7 @@ def _float32_fault(row: Row) -> str | None:
     if key.head_dim != key.value_dim or key.head_dim not in (32, 64, 128):
         return "has two equal dims of 32, 64 or 128"
     needs = {"query_in_registers": 0, "dq_in_registers": 0, "staging": 0, "passes": 1}
-    needs |= {"early_keys": 0, "early_exponents": 0, "dq_most_keys": 0}
+    needs |= {"early_keys": 0, "early_exponents": 0, "dq_most_keys": 0, "process_depth": 0}
     wrong = (f"needs {name}={n}" for name, n in needs.items() if settings.get(name, n) != n)
     return next(wrong, None)
 

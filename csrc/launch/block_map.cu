@@ -20,7 +20,7 @@ void launch_scan(const Scan& scan, Context& context) {
   launch<scan_mask_kernel<Bits, kTeam>>({blocks, threads}, context, scan);
   if constexpr (sizeof(Bits) > 1) {
     if (blocks.y > 1 && scan.format.has_near_inf_values()) {
-      launch<settle_mask_kernel<Bits>>({blocks.x, kMostThreads}, context, scan);
+      launch<settle_mask_kernel<Bits>>({blocks.x, kMostThreads, LaunchOrder::Early}, context, scan);
     }
   }
 }
@@ -60,7 +60,7 @@ BlockMap map_blocks(const Problem& problem, Context& context) {
   if (bounds_scores) {
     const dim3 blocks(kBlocksPerMultiprocessor * context.hardware.multiprocessors);
     with_any_element(problem.dtype, [&]<class Element>() {
-      launch<score_bound_kernel<Element>>({blocks, kThreads}, context, scan);
+      launch<score_bound_kernel<Element>>({blocks, kThreads, LaunchOrder::Early}, context, scan);
     });
   }
   return plan.map(entries);

@@ -2,8 +2,10 @@
 #include "device/sm80/efficient/mask_gradient.cuh"
 #include "device/sm80/efficient/preprocess.cuh"
 #include "launch/element.cuh"
+#include "launch/merge.h"
 #include "launch/rows.h"
 #include "launch/runtime.h"
+#include "launch/split_sums.h"
 #include "plan/efficient_plan.h"
 
 namespace sdpa_ext::cuda {
@@ -13,21 +15,33 @@ using namespace efficient;
 
 int row_for(Pass pass, const Problem& problem, const Hardware& hardware) {
   const int dim = greater(problem.head_dim, problem.value_dim);
-  const int row = find_tile(pass, size_of(problem.dtype), dim, hardware.shared_memory);
+  const int length = greater(problem.query_length, problem.key_length);
+  const int row = find_tile(pass, size_of(problem.dtype), dim, hardware.shared_memory, length);
   if (row >= 0) return row;
   throw std::runtime_error("sdpa_ext: no efficient kernel serves head dim " + std::to_string(dim) +
                            " in " + std::to_string(hardware.shared_memory) +
                            " bytes of shared memory");
 }
 
-void run_pass(Pass pass, Arguments& arguments, const Context& context) {
-  const Problem& problem = arguments.problem;
-  const int row = row_for(pass, problem, context.hardware);
-  arguments.grid = plan_grid(problem, kTiles[row], context.hardware);
-  efficient_rows()[row]
-      .kernel(problem.dtype, problem.is_paged())
-      .launch(&arguments, {arguments.grid.blocks()}, context);
-}
+// Of any pass but the mask's gradient.
+struct PassPlan {
+  int row;
+  Grid grid;
+  int splits;
+
+  PassPlan(Pass pass, const Problem& problem, const Hardware& hardware)
+      : row(row_for(pass, problem, hardware)),
+        grid(plan_grid(problem, kTiles[row], hardware)),
+        splits(count_splits(problem, kTiles[row], grid, hardware)) {}
+
+  void run(Arguments& arguments, const Context& context) const {
+    arguments.grid = grid;
+    efficient_rows()[row]
+        .kernel(arguments.problem.dtype, arguments.problem.is_paged())
+        .launch(&arguments, {grid.blocks(), static_cast<unsigned>(splits)}, context,
+                LaunchOrder::Early);
+  }
+};
 
 Arguments preprocess(const Problem& problem, const BlockMap& blocks, const Outputs& outputs,
                      const Gradients& gradients, Context& context) {
@@ -36,8 +50,8 @@ Arguments preprocess(const Problem& problem, const BlockMap& blocks, const Outpu
   arguments.grid = plain_grid(problem.batch, problem.heads, problem.query_length,
                               kPreprocessThreads / kLanesPerQuery);
   with_any_element(problem.dtype, [&]<class Element>() {
-    launch<efficient_preprocess_kernel<Element>>({arguments.grid.blocks(), kPreprocessThreads},
-                                                 context, arguments);
+    launch<efficient_preprocess_kernel<Element>>(
+        {arguments.grid.blocks(), kPreprocessThreads, LaunchOrder::Early}, context, arguments);
   });
   return arguments;
 }
@@ -63,15 +77,34 @@ void run_mask_gradient(Arguments& arguments, Context& context) {
 
 void efficient_forward(const Problem& problem, const Outputs& outputs, Context& context) {
   Arguments arguments{problem, map_blocks(problem, context), outputs};
-  run_pass(Pass::Forward, arguments, context);
+  const PassPlan pass(Pass::Forward, problem, context.hardware);
+  arguments.split_results = allocate_split_results(problem, pass.splits, context);
+  pass.run(arguments, context);
+  merge_splits(problem, outputs, arguments.split_results, context);
 }
 
 void efficient_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                         Context& context) {
-  Arguments arguments =
-      preprocess(problem, map_blocks(problem, context), outputs, gradients, context);
-  run_pass(Pass::KeyValueGradient, arguments, context);
-  run_pass(Pass::QueryGradient, arguments, context);
+  const BlockMap blocks = map_blocks(problem, context);
+  const PassPlan keys(Pass::KeyValueGradient, problem, context.hardware);
+  const PassPlan queries(Pass::QueryGradient, problem, context.hardware);
+  SplitSum query{}, key{}, value{};
+  if (queries.splits > 1) {
+    query = split_by_queries(problem, gradients.query, problem.head_dim, queries.splits, context);
+  }
+  if (keys.splits > 1) {
+    key = split_by_keys(problem, gradients.key, problem.head_dim, keys.splits, Parts::Stored,
+                        context);
+    value = split_by_keys(problem, gradients.value, problem.value_dim, keys.splits, Parts::Stored,
+                          context);
+  }
+  Arguments arguments = preprocess(problem, blocks, outputs, gradients, context);
+  arguments.parts[0] = key.parts;
+  arguments.parts[1] = value.parts;
+  keys.run(arguments, context);
+  arguments.parts[0] = query.parts;
+  queries.run(arguments, context);
+  sum_splits({query, key, value}, problem.dtype, context);
   if (gradients.mask.data != nullptr) run_mask_gradient(arguments, context);
 }
 

@@ -13,9 +13,11 @@ namespace sdpa_ext::cuda {
 class Context;
 class UserMod;
 
-// With programmatic dependent launch, a kernel may start before the one ahead of it ends, and must
-// call ptx::wait_for_previous_kernel before it touches global memory. That needs sm_90.
-enum class LaunchOrder { InOrder, ProgrammaticDependent };
+// An early kernel may start while the same call's kernel before it still runs (programmatic
+// dependent launch). It must call ptx::wait_for_previous_kernel before it touches what that one
+// writes, and before it ends. A call's first kernel starts in order, so its inputs are always
+// ready.
+enum class LaunchOrder { InOrder, Early };
 
 struct Grid2D {
   unsigned x;

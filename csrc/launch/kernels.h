@@ -32,9 +32,10 @@ class Context {
 
   CUstream_st* const stream;
   const Hardware hardware;
-  const UserMod* mod = nullptr;            // With one, the kernels are compiled at run time.
-  const UserMod* tabulated_mod = nullptr;  // Its mask reaches the flash kernels as bits.
-  bool batch_invariant = false;            // Only the flash forward honours it.
+  const UserMod* mod = nullptr;               // With one, the kernels are compiled at run time.
+  const UserMod* tabulated_mod = nullptr;     // Its mask reaches the flash kernels as bits.
+  bool batch_invariant = false;               // Only the flash forward honours it.
+  mutable bool ends_with_own_kernel = false;  // Of the stream, so far in this call.
 };
 
 // Thrown by the flash entry points, which may have written part of their results by then.

@@ -7,11 +7,6 @@
 namespace sdpa_ext::cuda {
 namespace {
 
-// Code for an older chip, which the driver may have compiled for this one, has no wait in it.
-LaunchOrder merge_order(const Hardware& hardware) {
-  return hardware.image >= 90 ? LaunchOrder::ProgrammaticDependent : LaunchOrder::InOrder;
-}
-
 int64_t rows_of(const Problem& problem) {
   return int64_t{problem.batch} * problem.heads * problem.query_length;
 }
@@ -32,7 +27,7 @@ void merge_splits(const Problem& problem, const Outputs& outputs, const SplitRes
   const int team_size = merge_team_size(splits.count);
   const int64_t threads = rows_of(problem) * (problem.value_dim / Partial::kColumns) * team_size;
   const LaunchShape shape{dim3(ceil_div<int64_t>(threads, kMergeThreads)), kMergeThreads,
-                          merge_order(context.hardware)};
+                          LaunchOrder::Early};
   with_any_element(problem.dtype, [&]<class Element>() {
     launch<merge_splits_kernel<Element>>(shape, context, problem, outputs, splits, team_size);
   });

@@ -17,8 +17,9 @@ inline void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("sdpa_ext: ") + action + ": " + cudaGetErrorString(status));
 }
 
-inline void fill_with_zeros(void* data, size_t bytes, const Context& context) {
-  check(cudaMemsetAsync(data, 0, bytes, context.stream), "clearing a buffer");
+inline void fill_bytes(void* data, uint8_t value, size_t bytes, const Context& context) {
+  check(cudaMemsetAsync(data, value, bytes, context.stream), "filling a buffer");
+  context.ends_with_own_kernel = false;
 }
 
 struct LaunchShape {
@@ -39,9 +40,12 @@ inline void enqueue(const void* function, const LaunchShape& shape, const Contex
   dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   dependent.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &dependent;
-  config.numAttrs = shape.order == LaunchOrder::ProgrammaticDependent;
+  // Code for an older chip, which the driver may have compiled for this one, has no wait in it.
+  config.numAttrs = shape.order == LaunchOrder::Early && context.ends_with_own_kernel &&
+                    context.hardware.image >= 90;
   check(cudaLaunchKernelExC(&config, function, const_cast<void**>(arguments)),
         "launching a kernel");
+  context.ends_with_own_kernel = true;
 }
 
 // For the short kernels round an attention kernel, which are always precompiled.

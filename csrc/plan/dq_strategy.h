@@ -20,8 +20,8 @@ constexpr int kTooManyForAPass = INT_MAX;
 
 // The keys that a typical query sees, as they count against a pass for dQ.
 inline int keys_against_a_pass(const Problem& problem) {
-  if (problem.key_length / 2 > int64_t{problem.group_size()} * problem.query_length)
-    return kTooManyForAPass;
+  const int64_t queries = int64_t{problem.group_size()} * problem.query_length;
+  if (problem.key_length / 2 > greater<int64_t>(queries, 32)) return kTooManyForAPass;
   const int middle = problem.query_length / 2;
   const int keys = longest_sequence(problem).keys_seen_by({middle, middle + 1}).size();
   // The pass breaks even sooner under an edge, whose tiles it must compute whole.
@@ -50,14 +50,17 @@ auto find_backward_row(const Rows& rows, const Problem& problem, VariantName var
   const auto* fused =
       find_row(rows, problem, variant, situation, [](const auto& row) { return !row.splits_dq; });
   const auto* split = find_row(rows, problem, variant, situation, [&](const auto& row) {
-    const bool pays = problem.key_length > row.keys && keys_against <= row.dq_most_keys;
+    // In a small call the pass takes hardly longer than the preprocess that it replaces.
+    const bool is_cheap = (row.key.traits & (kSmall | kTiny)) && problem.group_size() <= 4;
+    const bool pays =
+        (problem.key_length > row.keys || is_cheap) && keys_against <= row.dq_most_keys;
     return row.splits_dq && (pays || problem.dtype == DType::Float32);
   });
   return split != nullptr && (fused == nullptr || split->key.waste() <= fused->key.waste()) ? split
                                                                                             : fused;
 }
 
-// `skips_blocks` says that a block map may leave queries unvisited.
+// `skips_blocks` says that a block map must leave some queries unvisited.
 inline DqStrategy dq_strategy(const Problem& problem, int tile_keys, bool has_pass,
                               bool skips_blocks) {
   if (has_pass) return DqStrategy::OwnPass;

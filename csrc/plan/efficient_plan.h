@@ -9,13 +9,15 @@
 
 namespace sdpa_ext::efficient {
 
-// The first row of the table that covers the head dims and fits the GPU, or -1. Narrower rows come
-// first, and of two as wide, the faster.
-constexpr int find_tile(Pass pass, int element_bytes, int dim, int shared_memory) {
+// The first row of the table that covers the head dims and fits the GPU, or -1. Tiny rows come
+// first, then narrower ones, and of two as wide, the faster. `length` bounds the queries and the
+// keys.
+constexpr int find_tile(Pass pass, int element_bytes, int dim, int shared_memory,
+                        int length = kMaxLength) {
   for (int row = 0; row < std::ssize(kTiles); ++row) {
     const Config& config = kTiles[row];
     if (config.pass == pass && config.element_bytes == element_bytes && dim <= config.dim &&
-        config.shared_memory() <= shared_memory) {
+        config.shared_memory() <= shared_memory && (!config.is_tiny || length <= config.rows)) {
       return row;
     }
   }
@@ -57,6 +59,22 @@ inline Grid plan_grid(const Problem& problem, const Config& config, const Hardwa
   const unsigned most = greater<int64_t>(hardware.l2_cache / 3 / batch_head_bytes, 1);
   grid.section_batch_heads = ceil_div(grid.batch_heads, ceil_div(grid.batch_heads, most));
   return grid;
+}
+
+// Among how many blocks the streamed tiles of each of the grid's are dealt, to fill the chip.
+inline int count_splits(const Problem& problem, const Config& config, const Grid& grid,
+                        const Hardware& hardware) {
+  const Sequence sequence = longest_sequence(problem);
+  const int64_t steps =
+      config.transposed()
+          ? int64_t{problem.group_size()} * ceil_div(problem.query_length, config.columns)
+          : ceil_div(sequence.keys_seen_by({0, problem.query_length}).size(), config.columns);
+  const int splits = lesser<int64_t>(hardware.multiprocessors / grid.blocks(), steps);
+  // Joining the splits takes about as long as this many multiply-adds take a block.
+  const double join = config.element_bytes == 4 ? 1.5e6 : 4e6;
+  const int products = config.pass == Pass::Forward ? 2 : config.transposed() ? 4 : 3;
+  const double step = 1.0 * products * config.rows * config.columns * config.dim;
+  return splits > 1 && step * (steps - ceil_div<int64_t>(steps, splits)) > join ? splits : 1;
 }
 
 inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gradient,

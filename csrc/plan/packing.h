@@ -35,10 +35,15 @@ inline double bytes_of_keys(const Problem& problem) {
 }
 
 // Of a call with few queries. The decoding kernel starts sooner, but falls behind with more rows
-// than one of its warps takes, or where one sequence can be far longer than the rest.
+// than one of its warps takes, above all wide ones, or where one sequence can be far longer than
+// the rest.
 inline bool packing_outruns_decoding(const Problem& problem) {
   const double bytes = bytes_of_keys(problem);
-  if (problem.group_size() * problem.query_length > 16 && bytes >= 16 << 20) return true;
+  const int64_t rows = int64_t{problem.group_size()} * problem.query_length;
+  const bool is_wide = greater(problem.head_dim, problem.value_dim) > 64;
+  if (rows > 16 && bytes >= 16 << 20 && (is_wide || problem.key_length > 64)) return true;
+  if (rows >= 32 && is_wide && (bytes >= 2 << 20 || int64_t{problem.batch} * problem.heads >= 1024))
+    return true;
   return lengths_may_differ(problem) && problem.key_length >= 4096 && bytes >= 512 << 20;
 }
 

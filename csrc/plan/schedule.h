@@ -38,6 +38,15 @@ inline Schedule plan_schedule(const Workload& work, int blocks) {
           .last_group_batch_heads = Divisor(batch_heads - last_group_start)};
 }
 
+// Blocks that take even work tiles in strides of this many each keep to one head and one tile. 0 if
+// that would leave over a tenth of the `resident` ones idle, or give each too few tiles to matter.
+inline int blocks_that_keep_their_tile(const Workload& work, int resident) {
+  const int64_t period = int64_t{work.heads} * work.tiles;
+  const int blocks = resident / period * period;
+  const bool pays = 10 * blocks >= 9 * resident && work.batch * period >= 3 * blocks;
+  return pays && !work.uneven && !work.heads_outermost ? blocks : 0;
+}
+
 // Tiles of keys that take turns at dQ's accumulator follow each other about two steps apart. So of
 // tiles with `steps` steps only half that many can run at once, and other heads must fill the chip.
 inline int heads_for_ordered_sums(int64_t steps, int splits, int blocks) {

@@ -65,9 +65,17 @@ bool can_pack(const Problem& problem, const Request& request, const Hardware& ha
 // but unless it packs them, each of a group's heads reads the keys again.
 bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
   if (problem.is_paged()) return packing_outruns_decoding(problem);
-  if (!has_plain_scores(problem)) return false;
-  if (gains_by_packing(problem)) return true;
+  if (problem.changes_scores() || !problem.scale_can_wait()) return false;
   const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
+  if (problem.has_mask()) {
+    // Several blocks of a tiny row share a multiprocessor, but a bool mask must first become bits.
+    const bool is_tiny =
+        problem.key_length <= 64 && greater(problem.head_dim, problem.value_dim) <= 64;
+    return is_tiny && problem.group_size() == 1 &&
+           (problem.mask.dtype == problem.dtype ||
+            (problem.mask.dtype == DType::Bool && batch_heads >= 4 * hardware.multiprocessors));
+  }
+  if (gains_by_packing(problem)) return true;
   if (batch_heads <= hardware.multiprocessors && problem.key_length <= 2048) return true;
   return problem.group_size() == 1 && (!lengths_may_differ(problem) || problem.key_length <= 64);
 }

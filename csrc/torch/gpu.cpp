@@ -79,6 +79,7 @@ class Launch final : public cuda::Context {
   void* allocate_bytes(size_t bytes) override {
     const Tensor& memory = owned_.emplace_back(
         uninitialized({static_cast<int64_t>(bytes)}, at::TensorOptions(device_).dtype(at::kByte)));
+    if (probes.poison_allocations) ends_with_own_kernel = false;
     return poisoned(memory).mutable_data_ptr();
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/kv/block_map.h"
+#include "device/ptx/ordering.cuh"
 #include "device/tile/fragment.cuh"
 
 namespace sdpa_ext::flash {
@@ -48,10 +49,12 @@ template <class Element>
 __global__ void __launch_bounds__(kPadThreads)
     pad_mask_kernel(const ScoreTensor mask, const BlockMap map, const PaddedShape shape, int keys,
                     Element* padded) {
+  ptx::allow_next_kernel();
   const int first_key = blockIdx.x % shape.parts_per_band() * kPadKeys;
   const int band = blockIdx.x / shape.parts_per_band() % shape.bands();
   const int batch_head = blockIdx.x / shape.parts_per_band() / shape.bands();
   const int batch = batch_head / shape.heads, head = batch_head % shape.heads;
+  ptx::wait_for_previous_kernel();
   if (!may_be_read(map, shape, batch, head, band, first_key)) return;
 
   struct alignas(16) Group {

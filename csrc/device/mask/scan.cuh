@@ -5,6 +5,7 @@
 
 #include "device/mask/bits.cuh"
 #include "device/mask/values.cuh"
+#include "device/ptx/ordering.cuh"
 
 namespace sdpa_ext::scan {
 
@@ -202,6 +203,7 @@ SDPA_DEVICE void settle_near_inf_blocks(const Scan& scan, const Band<Bits>& band
 template <class Bits, int kTeam>
 __global__ void __launch_bounds__(kMostThreads, 1)
     scan_mask_kernel(const __grid_constant__ Scan scan) {
+  ptx::allow_next_kernel();
   const Band<Bits> band(scan);
   const Interval visible = tiles_covering(band.seen, kSide);
   const int begin = blockIdx.y * scan.plan.columns_per_block;
@@ -226,7 +228,9 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 template <class Bits>
 __global__ void __launch_bounds__(kMostThreads, 1)
     settle_mask_kernel(const __grid_constant__ Scan scan) {
+  ptx::allow_next_kernel();
   const Band<Bits> band(scan);
+  ptx::wait_for_previous_kernel();
   int kinds_seen = 0;
   for (int column = threadIdx.x; column < scan.plan.columns; column += blockDim.x) {
     kinds_seen |= band.entries[column];

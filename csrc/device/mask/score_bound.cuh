@@ -5,14 +5,16 @@
 
 #include "device/mask/arguments.h"
 #include "device/ptx/math.cuh"
+#include "device/ptx/ordering.cuh"
 
 namespace sdpa_ext::scan {
 
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLanesPerRow = 8;
-constexpr int kRowsInFlight = 6;
-constexpr int kRowsPerPass = kThreads / kLanesPerRow * kRowsInFlight;
+// A block checks the rows of one mask block in so many heads at a time.
+constexpr int kHeadsAtOnce = kThreads / kLanesPerRow / 8;
+constexpr int kRowsInFlight = BlockMap::kScannedSide / 8;
 
 template <class Element>
 SDPA_DEVICE float sum_of_squares(uint4 vector) {
@@ -29,37 +31,53 @@ SDPA_DEVICE float sum_of_squares(uint4 vector) {
   return sum;
 }
 
-// Whether a row in this thread's share of a tensor breaks the bound, or holds a NaN. Two scores
-// differ by at most 2 * |scale| * n^2, where n is the largest norm of a query or key.
+// Where all queries see the same keys, one ordinary key is enough to outweigh the skipped ones. So
+// of a run of full mask blocks, only the first needs the bound.
+SDPA_DEVICE bool keys_need_bound(const Scan& scan, int batch, int column) {
+  const Problem& problem = scan.problem;
+  if (problem.mask.query_stride != 0 || problem.window.bounded() || scan.plan.heads > 1)
+    return true;
+  const uint8_t* entry =
+      scan.entries + (scan.plan.batches > 1 ? batch : 0) * int64_t{scan.plan.columns} + column;
+  return column == 0 || (entry[-1] != kFull) | (entry[0] != kFull);
+}
+
+// Whether a row in this thread's share of the queries or keys breaks the bound, or holds a NaN. Two
+// scores differ by at most 2 * |scale| * n^2, where n is the largest norm of a query or key.
+// `part` is the first that the block takes; it is left counting from the end of this tensor.
 template <class Element>
-SDPA_DEVICE bool has_large_row(const Problem& problem, const RowTensor& tensor, int heads,
-                               int length, float widest_spread) {
+SDPA_DEVICE bool has_large_row(const Scan& scan, bool of_keys, float widest_spread,
+                               uint32_t& part) {
   constexpr int kWidth = sizeof(uint4) / sizeof(Element);
-  // Rows are taken in the order of memory, by loads that ask the cache not to keep them.
-  const bool heads_inner = tensor.head_stride < tensor.row_stride;
-  const uint32_t inner = heads_inner ? heads : length;
-  const int64_t inner_stride = heads_inner ? tensor.head_stride : tensor.row_stride;
-  const int64_t outer_stride = heads_inner ? tensor.row_stride : tensor.head_stride;
-  const uint32_t count = heads * length;
-  const int passes_per_entry = ceil_div<uint32_t>(count, kRowsPerPass);
+  const Problem& problem = scan.problem;
+  const RowTensor& tensor = of_keys ? problem.key : problem.query;
+  const int heads = of_keys ? problem.kv_heads : problem.heads;
+  const int length = of_keys ? problem.key_length : problem.query_length;
+  const uint32_t groups = ceil_div(heads, kHeadsAtOnce);
+  const uint32_t sides = ceil_div(length, BlockMap::kScannedSide);
+  const uint32_t parts = problem.batch * sides * groups;
+  const int team = threadIdx.x / kLanesPerRow;
   bool found = false;
-  for (int pass = problem.batch * passes_per_entry - 1 - blockIdx.x; pass >= 0; pass -= gridDim.x) {
-    const Element* rows[kRowsInFlight];
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const uint32_t first = pass % passes_per_entry * kRowsPerPass + i * (kThreads / kLanesPerRow);
-      const uint32_t row = lesser(first + threadIdx.x / kLanesPerRow, count - 1);
-      rows[i] = tensor.row<Element>(pass / passes_per_entry, 0, 0) + row / inner * outer_stride +
-                row % inner * inner_stride;
-    }
+  for (; part < parts; part += gridDim.x) {
+    const int batch = part / groups / sides, side = part / groups % sides;
+    if (of_keys && !keys_need_bound(scan, batch, side)) continue;
+    const int head = part % groups * kHeadsAtOnce + team % kHeadsAtOnce;
+    const int first_row = side * BlockMap::kScannedSide + team / kHeadsAtOnce;
+    const int rows_left = head < heads ? length - first_row : 0;
+    const Element* first = tensor.row<Element>(batch, head, first_row);
     float squares[kRowsInFlight] = {};
+#pragma unroll 1
     for (int column = threadIdx.x % kLanesPerRow * kWidth; column < problem.head_dim;
          column += kLanesPerRow * kWidth) {
+      uint4 vectors[kRowsInFlight];
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
-        squares[i] +=
-            sum_of_squares<Element>(__ldcs(reinterpret_cast<const uint4*>(rows[i] + column)));
+        const auto* source =
+            reinterpret_cast<const uint4*>(first + 8 * i * tensor.row_stride + column);
+        vectors[i] = 8 * i < rows_left ? __ldcs(source) : uint4{};
       }
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; ++i) squares[i] += sum_of_squares<Element>(vectors[i]);
     }
 #pragma unroll
     for (float square : squares) {
@@ -69,6 +87,7 @@ SDPA_DEVICE bool has_large_row(const Problem& problem, const RowTensor& tensor, 
       found |= !(2.f * fabsf(problem.scale) * square <= widest_spread);
     }
   }
+  part -= parts;
   return found;
 }
 
@@ -76,7 +95,8 @@ SDPA_DEVICE bool has_large_row(const Problem& problem, const RowTensor& tensor, 
 template <class Element>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     score_bound_kernel(const __grid_constant__ Scan scan) {
-  const Problem& problem = scan.problem;
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
   int relied_on = 0;
   for (int64_t band = threadIdx.x; band < scan.plan.band_count(); band += kThreads) {
     relied_on |= scan.relied_on[band];
@@ -85,10 +105,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                        : __syncthreads_or(relied_on)          ? scan.format.deep.widest_spread
                                                               : 0.f;
   if (spread == 0.f) return;
-  const bool large_key =
-      has_large_row<Element>(problem, problem.key, problem.kv_heads, problem.key_length, spread);
-  const bool large_query =
-      has_large_row<Element>(problem, problem.query, problem.heads, problem.query_length, spread);
+  uint32_t part = blockIdx.x;
+  const bool large_key = has_large_row<Element>(scan, true, spread, part);
+  const bool large_query = has_large_row<Element>(scan, false, spread, part);
   if (!__syncthreads_or(large_key || large_query)) return;
   for (int64_t mask_block = threadIdx.x; mask_block < scan.plan.entry_count();
        mask_block += kThreads) {

@@ -26,10 +26,35 @@ SDPA_DEVICE void fence_for_async_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// Lets the next kernel be launched before this one ends, if it was enqueued to allow that.
-SDPA_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Lets the next kernel start before this one ends, if it was launched early. Before sm_90 none is.
+SDPA_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 // Returns once the kernel before has ended and its writes are visible.
-SDPA_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+SDPA_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Spans a kernel that needs nothing from the one before it. It still ends after that one, so the
+// next can wait for both at once.
+struct BesidePreviousKernel {
+  SDPA_DEVICE BesidePreviousKernel() { allow_next_kernel(); }
+  SDPA_DEVICE ~BesidePreviousKernel() {
+    if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0) wait_for_previous_kernel();
+  }
+};
+
+// Returns once a counter that other blocks raise holds `count`. What they wrote before can then be
+// loaded by TMA. The whole warp calls it.
+SDPA_DEVICE void wait_for_count(const uint32_t* counter, uint32_t count) {
+  while (!__all_sync(~0u, load_acquiring(counter) == count)) {
+  }
+  fence_for_async_global();
+}
 
 }  // namespace sdpa_ext::ptx

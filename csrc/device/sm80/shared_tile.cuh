@@ -128,7 +128,7 @@ class SharedTile {
   SDPA_DEVICE void prepare() const {
     if constexpr (Shape::kSplit) {
       constexpr int kAtOnce = kRowsPerWarp >= 8 && Shape::kDim <= 128   ? 8
-                              : kRowsPerWarp >= 4 && Shape::kDim <= 256 ? 4
+                              : kRowsPerWarp >= 4 && Shape::kDim <= 320 ? 4
                                                                         : 2;
       __syncwarp();
 #pragma unroll(kRowsPerWarp* Shape::kDim <= 1024 ? kRowsPerWarp / kAtOnce : 1)

@@ -71,6 +71,8 @@ SDPA_DEVICE void list_work(const Problem& problem, const WorkList& list) {
     return block_sums(own).all * packs;
   };
   const float steps = sum([](const Demand& demand) { return demand.steps; });
+  const float narrow_steps =
+      sum([](const Demand& demand) { return demand.is_narrow() ? demand.steps : 0.f; });
   const int split_steps = choose_split_steps(steps, list.blocks, list.slots, sum);
 
   for_own_sequences([&](int, const Demand& demand) {
@@ -111,8 +113,10 @@ SDPA_DEVICE void list_work(const Problem& problem, const WorkList& list) {
   __syncthreads();
   if (threadIdx.x != 0) return;
   // With few work tiles, each has a block to itself anyway.
-  const int narrow_blocks =
-      end > list.blocks ? choose_narrow_blocks(list.blocks, steps, most_narrow_steps) : list.blocks;
+  const int narrow_blocks = wide_end > 0 ? choose_narrow_starters(list.blocks, steps, narrow_steps)
+                            : end > list.blocks
+                                ? choose_narrow_blocks(list.blocks, steps, most_narrow_steps)
+                                : list.blocks;
   *list.counts = {{0, wide_end}, {wide_end, end}, used_slots, narrow_blocks};
 }
 

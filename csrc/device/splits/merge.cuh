@@ -58,9 +58,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const Sequence sequence = batch < problem.batch ? sequence_of(problem, batch) : Sequence{};
   const int count = row.query < sequence.query_length ? splits.count : 0;
 
-#if __CUDA_ARCH__ >= 900
   ptx::wait_for_previous_kernel();
-#endif
   const Partial partial =
       merge_in_team(splits, row_index * splits.count, count, problem.value_dim, column, team_size);
   if (threadIdx.x % team_size != 0) return;

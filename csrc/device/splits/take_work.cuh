@@ -2,7 +2,6 @@
 #pragma once
 
 #include "device/ptx/cache_policy.cuh"
-#include "device/ptx/ordering.cuh"
 #include "device/splits/work_list.h"
 #include "device/tile/fragment.cuh"
 
@@ -14,7 +13,6 @@ class WorkTaker {
   SDPA_DEVICE WorkTaker(const Problem& problem, const WorkList& list)
       : list_(list), sequences_(problem.batch) {
     if (list.is_even()) return;
-    ptx::wait_for_previous_kernel();
     ptx::prefetch_to_l1(list.sequences + lesser(8 * tile::lane(), sequences_ - 1));
   }
 
@@ -34,13 +32,13 @@ class WorkTaker {
   }
 
   SDPA_DEVICE bool take_listed() {
-    constexpr int kBlocksForEachNarrow = 3;
     WorkCounts& counts = *list_.counts;
     const uint32_t wide_end = counts.end[WorkCounts::kWide];
     const uint32_t narrow_end = counts.end[WorkCounts::kNarrow];
-    const bool takes_narrow = wide_end > 0 || blockIdx.x < counts.narrow_blocks;
+    const bool starts_narrow = blockIdx.x < counts.narrow_blocks;
+    const bool takes_narrow = wide_end > 0 || starts_narrow;
     for (; turn_ < 2; ++turn_, place_ = 0) {
-      const bool narrow = (blockIdx.x % kBlocksForEachNarrow == 0) == (turn_ == 0);
+      const bool narrow = starts_narrow == (turn_ == 0);
       if (narrow ? narrow_end == wide_end || !takes_narrow : wide_end == 0) continue;
       uint32_t work_index = tile::lane() == 0 ? atomicAdd(&counts.next[narrow], 1) : 0;
       work_index = __shfl_sync(tile::kWholeWarp, work_index, 0);

@@ -83,6 +83,12 @@ SDPA_HOST_DEVICE int choose_narrow_blocks(int blocks, float steps, int most_step
   return busy < 0.75f * blocks ? greater(static_cast<int>(busy), blocks / 2 + 1) : blocks;
 }
 
+// Beside wide work, these many blocks start on the narrow. They leave some of it, whose short tiles
+// then fill the gaps at the end.
+SDPA_HOST_DEVICE int choose_narrow_starters(int blocks, float steps, float narrow_steps) {
+  return static_cast<int>(0.6f * blocks * narrow_steps / steps);
+}
+
 struct alignas(16) ListedSequence {
   int end;  // Of its work indices, which follow those of the sequence before.
   int batch;
@@ -128,7 +134,7 @@ struct WorkCounts {
   uint32_t next[2];  // The work index that each list hands out next,
   uint32_t end[2];   // and the one past its last.
   uint32_t used_slots;
-  int narrow_blocks;  // That take any narrow work.
+  int narrow_blocks;  // That start on narrow work. Where there is no other, only they take any.
 };
 
 struct WorkList {

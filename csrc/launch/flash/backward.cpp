@@ -6,6 +6,8 @@
 #include "launch/flash/split_copies.h"
 #include "launch/probes.h"
 #include "launch/runtime.h"
+#include "launch/scratch.h"
+#include "launch/split_sums.h"
 #include "launch/user_mod.h"
 #include "plan/dq_strategy.h"
 #include "plan/query_splits.h"
@@ -51,13 +53,6 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   processing.retired = processing.preprocessed + batch_heads;
   processing.unfinished = processing.retired + batch_heads;
   return {counters, size};
-}
-
-template <class T = float>
-T* allocate_zeros(int64_t count, cuda::Context& context) {
-  T* data = context.allocate<T>(count);
-  cuda::fill_with_zeros(data, count * sizeof(T), context);
-  return data;
 }
 
 int count_of(const QueryBlocks& blocks, const Problem& problem) {
@@ -111,42 +106,33 @@ MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradi
     plan.batch_stride = batch > 1 ? heads * tiles : 0;
     plan.chunks = ceil_div(problem.key_length, 16);
     plan.floats = int64_t{batch} * heads * tiles * plan.chunks * tile_queries * 16;
-    plan.accumulator = allocate_zeros(plan.floats, context);
+    plan.accumulator = cuda::allocate_zeros(plan.floats, context);
   } else if (plan.route == MaskGradientRoute::Scatter) {
     plan.floats = elements;
-    plan.accumulator = allocate_zeros(plan.floats, context);
+    plan.accumulator = cuda::allocate_zeros(plan.floats, context);
   } else if (tiles_are_uneven(problem, mask)) {
     // The kernel writes only the tiles that it visits.
-    cuda::fill_with_zeros(gradient.data, elements * size_of(gradient.dtype), context);
+    cuda::fill_bytes(gradient.data, 0, elements * size_of(gradient.dtype), context);
   }
   return plan;
 }
 
-Splits plan_splits(const Problem& problem, const Workload& work, int tile_queries,
-                   int resident_blocks, cuda::Context& context) {
+int count_splits(const Problem& problem, const Workload& work, int tile_queries,
+                 int resident_blocks) {
   int count = choose_splits(problem, work.tiles, tile_queries, work.uneven, resident_blocks);
   if (work.all_in_groups && problem.group_size() > 1) {
     const int batch_heads = checked_tile_count(int64_t{work.batch} * work.heads);
     const int64_t steps = most_steps(problem, tile_queries);
     count = greater(count, splits_for_the_cache(batch_heads, work.tiles, steps, resident_blocks));
   }
-  Splits splits{Divisor(count)};
-  if (splits.count.value() == 1) return splits;
-  const int64_t rows = int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys();
-  float* accumulator = allocate_zeros(rows * (problem.head_dim + problem.value_dim), context);
-  const auto dense = [&](float* data, int columns) {
-    return dense_rows(problem, data, problem.kv_heads, problem.stored_keys(), columns);
-  };
-  splits.key_accumulator = dense(accumulator, problem.head_dim);
-  splits.value_accumulator = dense(accumulator + rows * problem.head_dim, problem.value_dim);
-  return splits;
+  return count;
 }
 
 // One addend has no order.
 TurnWords plan_turns(const BackwardArguments& arguments, int key_tiles, cuda::Context& context) {
   const Problem& problem = arguments.problem;
   const auto words = [&](int64_t count) {
-    return allocate_zeros<uint32_t>(count * TurnWords::kEach, context);
+    return cuda::allocate_zeros<uint32_t>(count * TurnWords::kEach, context);
   };
   TurnWords turns{};
   if (arguments.blocks.accumulator != nullptr && key_tiles > 1) {
@@ -181,10 +167,10 @@ const cuda::FlashBackwardRow& choose_backward_row(const Problem& problem,
 void run_passes(const cuda::FlashBackwardRow& row, BackwardArguments& arguments, int blocks,
                 const cuda::Context& context) {
   const cuda::Grid2D grid{static_cast<unsigned>(blocks)};
-  row.kernel->launch(&arguments, grid, context, cuda::LaunchOrder::ProgrammaticDependent);
+  row.kernel->launch(&arguments, grid, context, cuda::LaunchOrder::Early);
   if (row.second_pass == nullptr) return;
   if (arguments.queue.taken != nullptr) ++arguments.queue.taken;
-  row.second_pass->launch(&arguments, grid, context, cuda::LaunchOrder::ProgrammaticDependent);
+  row.second_pass->launch(&arguments, grid, context, cuda::LaunchOrder::Early);
 }
 
 }  // namespace
@@ -229,8 +215,10 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   const MaskSource& mask = arguments.mask;
   const int key_tiles = ceil_div(problem.key_length, row.keys);
   const int resident_blocks = context.hardware.multiprocessors * row.blocks_per_sm;
+  const bool has_bits = mask.route == MaskRoute::Bits;
   const DqStrategy strategy =
-      dq_strategy(problem, row.keys, row.dq_kernel != nullptr, mask.blocks.entries != nullptr);
+      dq_strategy(problem, row.keys, row.dq_kernel != nullptr, mask.skips_tiles() && !has_bits);
+  arguments.mask.visits_all = has_bits && strategy == DqStrategy::Store;
   arguments.blocks = plan_query_blocks(problem, row.queries, strategy, context);
   arguments.mask_gradient = plan_mask_gradient(problem, gradients.mask, mask, row.queries, context);
   if (route == MaskGradientRoute::Rows) {
@@ -248,14 +236,25 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
                 .last_tile_first = false,
                 .heads_outermost = batch_shares_bias(problem),
                 .all_in_groups = in_groups};
-  arguments.splits = plan_splits(problem, work, row.queries, resident_blocks, context);
-  work.tiles *= arguments.splits.count.value();
+  const int splits = count_splits(problem, work, row.queries, resident_blocks);
+  const auto accumulate = [&](const RowTensor& total, int columns) {
+    return splits > 1 ? split_by_keys(problem, total, columns, 1, Parts::AddedTo, context)
+                      : SplitSum{};
+  };
+  const SplitSum key_sum = accumulate(gradients.key, problem.head_dim);
+  const SplitSum value_sum = accumulate(gradients.value, problem.value_dim);
+  arguments.splits = {Divisor(splits), key_sum.parts, value_sum.parts};
+  work.tiles *= splits;
   if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
 
-  const int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
+  int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
+  // A block can then sum the gradient of its tile of the bias over the batch.
+  if (route == MaskGradientRoute::Tiles && row.blocks_per_sm > 1) {
+    if (const int keeping = blocks_that_keep_their_tile(work, blocks)) blocks = keeping;
+  }
   if (arguments.turns.of_queries != nullptr) {
-    work.least_in_group = heads_for_ordered_sums(typical_steps(problem, row.queries, row.keys),
-                                                 arguments.splits.count.value(), blocks);
+    work.least_in_group =
+        heads_for_ordered_sums(typical_steps(problem, row.queries, row.keys), splits, blocks);
   }
   const Counters counters =
       plan_backward_queue(arguments, work, blocks, row.processes_in_kernel, context);
@@ -267,6 +266,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   }
   run_passes(row, arguments, blocks, context);
   postprocess_backward(arguments, context);
+  sum_splits({key_sum, value_sum}, problem.dtype, context);
   if (mask_has_own_pass) efficient_mask_gradient(problem, mask.blocks, outputs, wanted, context);
 }
 

@@ -8,7 +8,7 @@ namespace sdpa_ext::flash {
 namespace {
 
 cuda::LaunchShape shape_for(int64_t items, int64_t items_per_block) {
-  return {dim3(ceil_div(items, items_per_block)), kPassThreads};
+  return {dim3(ceil_div(items, items_per_block)), kPassThreads, cuda::LaunchOrder::Early};
 }
 
 template <class Target>
@@ -27,46 +27,28 @@ void postprocess_mask(const BackwardArguments& arguments, const cuda::Context& c
   }
 }
 
-template <class Element>
-void postprocess_rows(const Problem& problem, const RowTensor& accumulator, const RowTensor& target,
-                      int columns, const cuda::Context& context) {
-  const int64_t count =
-      int64_t{problem.stored_batch()} * problem.kv_heads * problem.stored_keys() * columns / 4;
-  cuda::launch<postprocess_rows_kernel<Element>>(
-      shape_for(count, kPassThreads), context, static_cast<const float4*>(accumulator.data), target,
-      problem.kv_heads, problem.stored_keys(), columns, count);
-}
-
 }  // namespace
 
 void preprocess_backward(const ProcessArguments& arguments, Counters counters,
                          const cuda::Context& context) {
   cuda::with_element(arguments.problem.dtype, [&]<class Element>() {
-    cuda::launch<preprocess_kernel<Element>>(
-        {dim3(arguments.processing.preprocessed_before), kPassThreads}, context, arguments,
-        counters);
+    cuda::launch<preprocess_kernel<Element>>(shape_for(arguments.processing.preprocessed_before, 1),
+                                             context, arguments, counters);
   });
 }
 
 void postprocess_backward(const BackwardArguments& arguments, const cuda::Context& context) {
   const Problem& problem = arguments.problem;
   const Gradients& gradients = arguments.gradients;
-  const Splits& splits = arguments.splits;
   if (arguments.blocks.accumulator != nullptr) {
     cuda::with_element(problem.dtype, [&]<class Element>() {
       const dim3 blocks(
           lesser<int>(arguments.processing.tiles, 6 * context.hardware.multiprocessors));
       cuda::launch<postprocess_query_kernel<Element>>(
-          {blocks, kPassThreads, cuda::LaunchOrder::ProgrammaticDependent}, context, arguments);
+          {blocks, kPassThreads, cuda::LaunchOrder::Early}, context, arguments);
     });
   }
   cuda::with_any_element(problem.dtype, [&]<class Element>() {
-    if (splits.count.value() > 1) {
-      postprocess_rows<Element>(problem, splits.key_accumulator, gradients.key, problem.head_dim,
-                                context);
-      postprocess_rows<Element>(problem, splits.value_accumulator, gradients.value,
-                                problem.value_dim, context);
-    }
     if (gradients.mask.dtype == DType::Float32) {
       postprocess_mask<float>(arguments, context);
     } else {

@@ -3,7 +3,7 @@
 #include "launch/flash/mask_source.h"
 #include "launch/flash/planning.h"
 #include "launch/flash/split_copies.h"
-#include "launch/runtime.h"
+#include "launch/scratch.h"
 
 namespace sdpa_ext::flash {
 
@@ -25,12 +25,12 @@ void run_grad_query_pass(const cuda::FlashBackwardRow& row, const BackwardArgume
   const int blocks = count_blocks(work, 1, context.hardware);
   arguments.queue.schedule = plan_schedule(work, blocks);
   if (uint32_t* counters = backward.queue.taken) {
-    cuda::fill_with_zeros(counters, kMostPasses * sizeof(uint32_t), context);
+    cuda::clear_scratch(counters, kMostPasses * sizeof(uint32_t), context);
     arguments.queue.taken = counters + kMostPasses - 1;
   }
-  const cuda::LaunchOrder order =
-      split_keys(arguments, row.key.head_dim, row.dq_keys, context, backward.gradients);
-  row.dq_kernel->launch(&arguments, {static_cast<unsigned>(blocks)}, context, order);
+  split_keys(arguments, row.key.head_dim, row.dq_keys, context, backward.gradients);
+  row.dq_kernel->launch(&arguments, {static_cast<unsigned>(blocks)}, context,
+                        cuda::LaunchOrder::Early);
 }
 
 }  // namespace sdpa_ext::flash

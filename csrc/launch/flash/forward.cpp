@@ -5,7 +5,7 @@
 #include "launch/flash/split_copies.h"
 #include "launch/merge.h"
 #include "launch/probes.h"
-#include "launch/runtime.h"
+#include "launch/scratch.h"
 #include "launch/user_mod.h"
 #include "plan/key_splits.h"
 #include "plan/packing.h"
@@ -68,12 +68,11 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
   const int blocks = count_blocks(work, row->blocks_per_sm, context.hardware);
   arguments.queue.schedule = plan_schedule(work, blocks);
   if (schedules_dynamically(problem, work) && arguments.queue.schedule.size() > blocks) {
-    arguments.queue.taken = context.allocate<uint32_t>(1);
-    fill_with_zeros(arguments.queue.taken, sizeof(uint32_t), context);
+    arguments.queue.taken = allocate_zeros<uint32_t>(1, context);
   }
-  const LaunchOrder order = split_keys(arguments, row->key.head_dim, row->keys, context);
+  split_keys(arguments, row->key.head_dim, row->keys, context);
   const Grid2D grid{static_cast<unsigned>(blocks), static_cast<unsigned>(splits.count)};
-  row->kernel->launch(&arguments, grid, context, order);
+  row->kernel->launch(&arguments, grid, context, LaunchOrder::Early);
   merge_splits(problem, outputs, arguments.split_results, context);
 }
 

@@ -31,8 +31,9 @@ ScoreTensor padded_copy(const Problem& problem, const BlockMap& map, cuda::Conte
   void* data = context.allocate_bytes(shape.size() * size_of(dtype));
   cuda::with_any_element(dtype, [&]<class Element>() {
     const dim3 blocks(shape.parts());
-    cuda::launch<pad_mask_kernel<Element>>({blocks, kPadThreads}, context, problem.mask, map, shape,
-                                           problem.key_length, static_cast<Element*>(data));
+    cuda::launch<pad_mask_kernel<Element>>({blocks, kPadThreads, cuda::LaunchOrder::Early}, context,
+                                           problem.mask, map, shape, problem.key_length,
+                                           static_cast<Element*>(data));
   });
   const int64_t batch_head = int64_t{shape.queries} * shape.keys;
   return {data,
@@ -93,9 +94,9 @@ MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_qu
   if (!problem.has_mask()) return source;
   source.route = variant == VariantName::General ? general_route(problem.mask) : MaskRoute::Aligned;
   if (source.route == MaskRoute::Aligned) {
-    const bool copied = !tma_can_read(problem.mask);
-    source.aligned = copied ? padded_copy(problem, source.blocks, context) : problem.mask;
-    source.aligned_keys = copied ? PaddedShape(problem).keys : problem.key_length;
+    source.is_copy = !tma_can_read(problem.mask);
+    source.aligned = source.is_copy ? padded_copy(problem, source.blocks, context) : problem.mask;
+    source.aligned_keys = source.is_copy ? PaddedShape(problem).keys : problem.key_length;
   }
   return for_tiles_of(tile_queries, source);
 }

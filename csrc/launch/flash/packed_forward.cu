@@ -37,8 +37,7 @@ void allocate(WorkList& list, const Problem& problem, Context& context) {
 const uint32_t* find_key_origins(const Problem& problem, Context& context) {
   if (!context.batch_invariant || !problem.has_mask()) return nullptr;
   uint32_t* found = context.allocate<uint32_t>(problem.batch);
-  check(cudaMemsetAsync(found, 0xFF, problem.batch * sizeof(uint32_t), context.stream),
-        "filling a buffer");
+  fill_bytes(found, 0xFF, problem.batch * sizeof(uint32_t), context);
   const dim3 blocks(problem.batch, ceil_div(4 * context.hardware.multiprocessors, problem.batch));
   with_element(problem.dtype, [&]<class Element>() {
     launch<origins::find_key_origins_kernel<Element>>({blocks, origins::kThreads}, context, problem,
@@ -54,9 +53,8 @@ void merge(const Problem& problem, const Outputs& outputs, const WorkList& list,
   const dim3 blocks(lesser(list.slots, 4 * list.blocks),
                     lesser(ceil_div(loads, kMergeThreads * kSplitsInFlight), 8));
   with_element(problem.dtype, [&]<class Element>() {
-    launch<merge_listed_kernel<Element>>(
-        {blocks, kMergeThreads, LaunchOrder::ProgrammaticDependent}, context, problem, outputs,
-        list);
+    launch<merge_listed_kernel<Element>>({blocks, kMergeThreads, LaunchOrder::Early}, context,
+                                         problem, outputs, list);
   });
 }
 
@@ -105,8 +103,7 @@ void packed_forward(const FlashRow& row, const Problem& problem, const Outputs& 
     const dim3 blocks = problem.is_ragged() ? uncovered::grid_for(problem, list.blocks) : dim3(1);
     launch<listing::list_work_kernel>({blocks, listing::kThreads}, context, problem, outputs, list);
   }
-  row.kernel->launch(&arguments, {static_cast<unsigned>(list.blocks)}, context,
-                     list.is_even() ? LaunchOrder::InOrder : LaunchOrder::ProgrammaticDependent);
+  row.kernel->launch(&arguments, {static_cast<unsigned>(list.blocks)}, context, LaunchOrder::Early);
   merge(problem, outputs, list, context);
 }
 

@@ -43,12 +43,6 @@ const Row& choose_row([[maybe_unused]] std::span<const Row> rows, const Problem&
   return *row;
 }
 
-// Scratch memory as a (batch, heads, rows, columns) tensor.
-inline RowTensor dense_rows(const Problem& problem, float* data, int heads, int rows, int columns) {
-  const int64_t batch_head = int64_t{rows} * columns;
-  return {data, problem.is_ragged() ? 0 : heads * batch_head, batch_head, columns};
-}
-
 // Whether the batch shares a bias that is too large for the cache to hold all its heads.
 inline bool batch_shares_bias(const Problem& problem) {
   const int64_t scores = int64_t{problem.heads} * problem.query_length * problem.key_length;
@@ -56,9 +50,12 @@ inline bool batch_shares_bias(const Problem& problem) {
          scores > (2 << 20);
 }
 
+inline bool batch_heads_differ(const Problem& problem, const MaskSource& mask) {
+  return problem.is_ragged() || problem.key_lengths != nullptr || mask.skips_tiles();
+}
+
 inline bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
-  return problem.window.bounded() || problem.is_ragged() || problem.key_lengths != nullptr ||
-         mask.blocks.entries != nullptr;
+  return problem.window.bounded() || batch_heads_differ(problem, mask);
 }
 
 // Whether blocks take work tiles from a counter, and not in strides. Even tiles need one too if
@@ -90,10 +87,11 @@ inline ForwardArguments forward_arguments(const Problem& problem, const Outputs&
 }
 
 inline Workload tiles_of_queries(const Problem& problem, const MaskSource& mask, int tile_queries) {
+  const int tiles = ceil_div(problem.query_length, tile_queries);
   return {.batch = problem.batch,
           .heads = problem.heads,
-          .tiles = ceil_div(problem.query_length, tile_queries),
-          .uneven = tiles_are_uneven(problem, mask),
+          .tiles = tiles,
+          .uneven = tiles > 1 ? tiles_are_uneven(problem, mask) : batch_heads_differ(problem, mask),
           .last_tile_first = true,
           .heads_outermost = batch_shares_bias(problem)};
 }

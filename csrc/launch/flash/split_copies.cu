@@ -3,15 +3,10 @@
 #include "device/sm90/forward/split_keys.cuh"
 #include "launch/flash/planning.h"
 #include "launch/runtime.h"
+#include "launch/scratch.h"
 
 namespace sdpa_ext::flash {
 namespace {
-
-RowTensor allocate_rows(const Problem& problem, int heads, int rows, int dim,
-                        cuda::Context& context) {
-  float* data = context.allocate<float>(int64_t{problem.stored_batch()} * heads * rows * dim);
-  return dense_rows(problem, data, heads, rows, dim);
-}
 
 // A quarter of the multiprocessors can keep the memory busy, while the others start on the heads
 // that are done. That needs many heads, and many work tiles to make up for the blocks that start
@@ -24,13 +19,13 @@ bool can_run_beside(const ForwardArguments& arguments, const Hardware& hardware)
 
 }  // namespace
 
-cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys,
-                             cuda::Context& context, const Gradients& unwritten) {
+void split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Context& context,
+                const Gradients& unwritten) {
   const Problem& problem = arguments.problem;
-  if (problem.dtype != DType::Float32) return cuda::LaunchOrder::InOrder;
+  if (problem.dtype != DType::Float32) return;
   const auto room = [&](const RowTensor& gradient, int columns) {
     if (gradient.data != nullptr && columns == dim) return gradient;
-    return allocate_rows(problem, problem.kv_heads, problem.stored_keys(), dim, context);
+    return cuda::allocate_rows(problem, problem.kv_heads, problem.stored_keys(), dim, context);
   };
   const RowTensor key = room(unwritten.key, problem.head_dim);
   const RowTensor value = room(unwritten.value, problem.value_dim);
@@ -48,13 +43,13 @@ cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys
                       .tiles = SplitKeys::runs(problem.key_length, tile_keys, dim),
                       .heads_outermost = arguments.queue.schedule.heads_outermost};
   const int count = checked_tile_count(int64_t{runs.batch} * runs.heads * runs.tiles);
-  cuda::LaunchShape shape{dim3(ceil_div(count, 2)), 64};
+  cuda::LaunchShape shape{dim3(ceil_div(count, 2)), 64, cuda::LaunchOrder::Early};
   if (can_run_beside(arguments, context.hardware)) {
-    shape = {dim3(ceil_div(context.hardware.multiprocessors, 4)), kMostSplitThreads};
-    const int counters = 1 + runs.batch * runs.heads;
-    arguments.queue.taken = context.allocate<uint32_t>(counters);
-    cuda::fill_with_zeros(arguments.queue.taken, counters * sizeof(uint32_t), context);
-    progress.finished = arguments.queue.taken + 1;
+    shape.blocks = ceil_div(context.hardware.multiprocessors, 4);
+    shape.threads = kMostSplitThreads;
+    uint32_t* counters = cuda::allocate_zeros<uint32_t>(1 + runs.batch * runs.heads, context);
+    progress.finished = counters + 1;
+    if (arguments.queue.taken == nullptr) arguments.queue.taken = counters;
   }
   const SplitKeysArguments split{problem,
                                  key,
@@ -66,11 +61,10 @@ cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys
   if (dim == 32) cuda::launch<split_keys_kernel<32>>(shape, context, split);
   if (dim == 64) cuda::launch<split_keys_kernel<64>>(shape, context, split);
   if (dim == 128) cuda::launch<split_keys_kernel<128>>(shape, context, split);
-  return cuda::LaunchOrder::ProgrammaticDependent;
 }
 
 RowTensor allocate_split_queries(const Problem& problem, int dim, cuda::Context& context) {
-  return allocate_rows(problem, problem.heads, problem.stored_queries(), dim, context);
+  return cuda::allocate_rows(problem, problem.heads, problem.stored_queries(), dim, context);
 }
 
 }  // namespace sdpa_ext::flash

@@ -2,16 +2,15 @@
 #pragma once
 
 #include "device/sm90/forward/arguments.h"
-#include "launch/handle.h"
 #include "launch/kernels.h"
 
 namespace sdpa_ext::flash {
 
 // Makes those of the key and value, with rows of `dim`, and has `arguments` stream them. They take
 // the place of any of `unwritten`, the gradients to come, that has such rows. 16 bits need none.
-// Returns the order in which to launch the kernel, which must come next.
-cuda::LaunchOrder split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Context&,
-                             const Gradients& unwritten = {});
+// The kernel that streams them must come next.
+void split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Context&,
+                const Gradients& unwritten = {});
 
 // Room for one of the query or the output's gradient, which dQ's pass fills.
 RowTensor allocate_split_queries(const Problem&, int dim, cuda::Context&);

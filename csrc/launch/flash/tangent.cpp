@@ -4,10 +4,11 @@
 #include <sstream>
 #include <vector>
 
+#include "device/sm90/tangent/arguments.h"
 #include "launch/flash/mask_source.h"
 #include "launch/flash/planning.h"
-#include "launch/flash/tangent_splits.h"
-#include "launch/runtime.h"
+#include "launch/scratch.h"
+#include "launch/split_sums.h"
 #include "plan/query_splits.h"
 #include "plan/tangent_plan.h"
 
@@ -97,8 +98,7 @@ void run_pass(const TangentRow& row, const Pass& pass, Arguments& arguments, con
   WorkQueue& queue = arguments.queue;
   queue.schedule = plan_schedule(work, blocks);
   if (work.uneven && queue.schedule.size() > blocks) {
-    queue.taken = context.allocate<uint32_t>(1);
-    cuda::fill_with_zeros(queue.taken, sizeof(uint32_t), context);
+    queue.taken = cuda::allocate_zeros<uint32_t>(1, context);
   }
   Kernels::get()
       .at(row, pass, arguments.problem.dtype)
@@ -148,14 +148,15 @@ void run_over_keys(const TangentRow& row, HvpKeyArguments& arguments, bool order
   }
   if (splits == 1) return run_pass(row, kHvpKey, arguments, work, blocks, context);
 
-  const SplitSum key = plan_split_sum(problem, gradients.key, problem.head_dim, splits, context);
-  const SplitSum value =
-      plan_split_sum(problem, gradients.value, problem.value_dim, splits, context);
+  const auto split = [&](const RowTensor& total, int columns) {
+    return cuda::split_by_keys(problem, total, columns, splits, cuda::Parts::Stored, context);
+  };
+  const SplitSum key = split(gradients.key, problem.head_dim);
+  const SplitSum value = split(gradients.value, problem.value_dim);
   arguments.splits.key_accumulator = key.parts;
   arguments.splits.value_accumulator = value.parts;
   run_pass(row, kHvpKey, arguments, work, blocks, context);
-  sum_splits(key, problem.dtype, context);
-  sum_splits(value, problem.dtype, context);
+  cuda::sum_splits({key, value}, problem.dtype, context);
 }
 
 QueryBlocks allocate_terms(const Problem& problem, int queries, cuda::Context& context) {

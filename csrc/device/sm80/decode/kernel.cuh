@@ -188,9 +188,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }
 
-#if __CUDA_ARCH__ >= 900
   ptx::allow_next_kernel();
-#endif
   __syncthreads();
   merge_warps(arguments, work, out[0], softmax,
               *reinterpret_cast<WarpResults<Config>*>(sm80::shared_memory()));

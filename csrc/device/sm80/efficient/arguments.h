@@ -3,6 +3,7 @@
 
 #include "device/kv/block_map.h"
 #include "device/sm80/efficient/config.h"
+#include "device/splits/results.h"
 
 namespace sdpa_ext::efficient {
 
@@ -70,6 +71,10 @@ struct Arguments {
   LseAndDelta* lse_delta = nullptr;  // Of a backward, by Problem::row_index.
   Grid grid;                         // Of every pass but the mask's gradient,
   MaskPlan mask_plan;                // which has this.
+  // Where blocks split a pass, as gridDim.y says, they leave floats here: a forward's results, or
+  // the parts of a SplitSum for dQ, or for dK and dV.
+  SplitResults split_results;
+  RowTensor parts[2];
 };
 
 }  // namespace sdpa_ext::efficient

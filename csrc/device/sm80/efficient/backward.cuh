@@ -1,25 +1,34 @@
 // The gradients of the query, key and value. Each pass recomputes the weights, which costs seven
 // products where five would do, but then every sum belongs to one warp: it stays in registers, has
-// one order and is written once.
+// one order and is written once. Neither pass reads what the other writes, so they may overlap.
 #pragma once
 
+#include "device/ptx/ordering.cuh"
 #include "device/sm80/efficient/weights.cuh"
 #include "device/tile/store.cuh"
 
 namespace sdpa_ext::efficient {
 
-// Writes a warp's sums, times `gain`, to those of its rows that lie among a sequence's `rows`.
+// Writes a warp's sums, times `gain`, to those of its rows that lie among a sequence's `rows`: in
+// `total`, or in one of its `parts` if several blocks share them.
 template <class Shape>
-SDPA_DEVICE void store_gradient(const RowTensor& tensor, Interval rows, int dim, const Work& work,
-                                Warp<Shape> warp, const Sums<Shape>& sums, float gain) {
-  using Element = typename Shape::Element;
+SDPA_DEVICE void store_gradient(const RowTensor& total, const RowTensor& parts, Interval rows,
+                                int dim, const Work& work, Warp<Shape> warp,
+                                const Sums<Shape>& sums, float gain) {
   const int own_row = rows.begin + work.first_row + warp.first_row() + tile::first_row_of_lane();
+  const auto store = [&]<class Target>(Target* first, int64_t row_stride) {
 #pragma unroll
-  for (int eighth = 0; eighth < Shape::kWarpRows / 8; ++eighth) {
-    const int row = own_row + 8 * eighth;
-    Element* destination = tensor.row<Element>(work.batch, work.head, row) + warp.first_dim();
-    tile::store_row(row < rows.end ? destination : nullptr, dim - warp.first_dim(),
-                    sums[eighth / 2], eighth % 2, gain);
+    for (int eighth = 0; eighth < Shape::kWarpRows / 8; ++eighth) {
+      Target* row = first + 8 * eighth * row_stride + warp.first_dim();
+      tile::store_row(own_row + 8 * eighth < rows.end ? row : nullptr, dim - warp.first_dim(),
+                      sums[eighth / 2], eighth % 2, gain);
+    }
+  };
+  if (gridDim.y > 1) {
+    store(parts.row<float>(work.batch, work.head * gridDim.y + blockIdx.y, own_row),
+          parts.row_stride);
+  } else {
+    store(total.row<typename Shape::Element>(work.batch, work.head, own_row), total.row_stride);
   }
 }
 
@@ -27,6 +36,7 @@ template <class Shape>
 __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficient_query_kernel(
     const __grid_constant__ Arguments arguments,
     const __grid_constant__ typename Shape::User user) {
+  const ptx::BesidePreviousKernel beside;  // The pass for dK and dV, which has waited for the rest.
   const Problem& problem = arguments.problem;
   const Work work = arguments.grid.work(problem, blockIdx.x);
   const Sequence& sequence = work.sequence;
@@ -43,8 +53,8 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
   });
 
   const Interval rows{sequence.query_begin, sequence.query_begin + sequence.query_length};
-  store_gradient(arguments.gradients.query, rows, problem.head_dim, work, warp, grad_query,
-                 problem.scale);
+  store_gradient(arguments.gradients.query, arguments.parts[0], rows, problem.head_dim, work, warp,
+                 grad_query, problem.scale);
 }
 
 // Scores are computed transposed, keys by queries, so that they feed the next products from
@@ -53,6 +63,8 @@ template <class Shape>
 __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficient_key_value_kernel(
     const __grid_constant__ Arguments arguments,
     const __grid_constant__ typename Shape::User user) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   const Problem& problem = arguments.problem;
   const Work work = arguments.grid.work(problem, blockIdx.x);
   const Warp<Shape> warp;
@@ -73,10 +85,10 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
 
   const int first_key = work.sequence.key_begin;
   const Interval rows{first_key, first_key + key_capacity(problem, work.batch, work.sequence)};
-  store_gradient(arguments.gradients.key, rows, problem.head_dim, work, warp, grad_key,
-                 problem.scale);
-  store_gradient(arguments.gradients.value, rows, problem.value_dim, work, warp, grad_value,
-                 dropout_gain(problem.dropout.probability));
+  store_gradient(arguments.gradients.key, arguments.parts[0], rows, problem.head_dim, work, warp,
+                 grad_key, problem.scale);
+  store_gradient(arguments.gradients.value, arguments.parts[1], rows, problem.value_dim, work, warp,
+                 grad_value, dropout_gain(problem.dropout.probability));
 }
 
 }  // namespace sdpa_ext::efficient

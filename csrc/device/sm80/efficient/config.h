@@ -39,6 +39,7 @@ struct Config {
   int blocks_per_sm;  // Blocks that should fit a multiprocessor together, which bounds the
                       // registers.
   Home home = Home::Shared;
+  bool is_tiny = false;  // It serves only sequences whose queries and keys are at most `rows`.
 
   constexpr int warps() const { return rows / warp_rows * slices; }
   constexpr bool transposed() const { return pass == Pass::KeyValueGradient; }

@@ -1,6 +1,7 @@
 // The forward pass: queries stay, and keys and values stream past an online softmax.
 #pragma once
 
+#include "device/ptx/ordering.cuh"
 #include "device/sm80/efficient/weights.cuh"
 #include "device/tile/softmax.cuh"
 #include "device/tile/store.cuh"
@@ -16,11 +17,21 @@ SDPA_DEVICE void store_output(const Arguments& arguments, const Work& work, Warp
   const Problem& problem = arguments.problem;
   const Outputs& outputs = arguments.outputs;
   const bool exists = query < work.sequence.query_length;
+  const bool has_statistics = exists && warp.slice() == 0 && tile::first_column_of_lane() == 0;
+  const int columns = problem.value_dim - warp.first_dim();
+  const float gain = result.gain * dropout_gain(problem.dropout.probability);
+  if (gridDim.y > 1) {
+    const SplitResults& results = arguments.split_results;
+    const int64_t index = results.index(problem, work.batch, work.head, query, blockIdx.y);
+    float* mean = results.means + index * problem.value_dim + warp.first_dim();
+    tile::store_row(exists ? mean : nullptr, columns, sums, half, gain);
+    if (has_statistics) results.statistics[index] = result.statistics;
+    return;
+  }
   const int row = work.sequence.query_begin + query;
   Element* out = outputs.out.row<Element>(work.batch, work.head, row) + warp.first_dim();
-  tile::store_row(exists ? out : nullptr, problem.value_dim - warp.first_dim(), sums, half,
-                  result.gain * dropout_gain(problem.dropout.probability));
-  if (exists && warp.slice() == 0 && tile::first_column_of_lane() == 0) {
+  tile::store_row(exists ? out : nullptr, columns, sums, half, gain);
+  if (has_statistics) {
     const int64_t index = problem.row_index(work.batch, work.head, row);
     outputs.lse[index] = result.lse();
     outputs.statistics[index] = result.statistics;
@@ -31,6 +42,8 @@ template <class Shape>
 __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficient_forward_kernel(
     const __grid_constant__ Arguments arguments,
     const __grid_constant__ typename Shape::User user) {
+  if (gridDim.y > 1) ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
   const Problem& problem = arguments.problem;
   const Work work = arguments.grid.work(problem, blockIdx.x);
   if (work.first_row >= work.sequence.query_length) return;
@@ -62,7 +75,8 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
     add_weighted_rows(sums, warp, Weights<Shape>(scores, stage.tile(1)), stage.tile(1));
   });
 
-  const float sink = problem.sinks != nullptr ? problem.sinks[work.head] : -tile::kInfinity;
+  const bool has_sink = problem.sinks != nullptr && gridDim.y == 1;  // Or the merge adds it.
+  const float sink = has_sink ? problem.sinks[work.head] : -tile::kInfinity;
 #pragma unroll
   for (int eighth = 0; eighth < Shape::kWarpRows / 8; ++eighth) {
     const int query = work.first_row + warp.first_row() + 8 * eighth + tile::first_row_of_lane();

@@ -1,6 +1,7 @@
 // The short kernel that opens a backward, with each query's LSE and delta.
 #pragma once
 
+#include "device/ptx/ordering.cuh"
 #include "device/sm80/efficient/arguments.h"
 #include "device/tile/softmax.cuh"
 
@@ -18,6 +19,7 @@ struct alignas(16) Chunk {
 template <class Element>
 __global__ __launch_bounds__(kPreprocessThreads) void efficient_preprocess_kernel(
     const __grid_constant__ Arguments arguments) {
+  const ptx::BesidePreviousKernel beside;
   const Problem& problem = arguments.problem;
   const Work work = arguments.grid.work(problem, blockIdx.x);
   const int query = work.first_row + threadIdx.x / kLanesPerQuery;

@@ -58,7 +58,7 @@ SDPA_DEVICE Step classify_tile(const Arguments& arguments, const Work& work, War
 
 // Goes through the band's tiles in order, in a transposed pass once for each query head of the
 // group. A warp classifies 32 of them at a time, one to a lane, so empty ones cost next to
-// nothing.
+// nothing. The tiles are dealt in rotation to gridDim.y blocks.
 template <class Shape>
 class Walk {
  public:
@@ -86,7 +86,7 @@ class Walk {
     const unsigned count = tiles.size();
     if (classified_ >= heads * count) return false;
 
-    const unsigned index = classified_ + tile::lane();
+    const unsigned index = classified_ + tile::lane() * gridDim.y;
     own_ = {0, 0};
     if (index < heads * count) {
       const int member = Shape::kTransposed ? index / count : 0;
@@ -94,14 +94,14 @@ class Walk {
       own_ = classify_tile(arguments_, work_, warp_, work_.head * heads + member, first_column);
     }
     pending_ = __ballot_sync(tile::kWholeWarp, own_.is(Step::kExists));
-    classified_ += 32;
+    classified_ += 32 * gridDim.y;
     return true;
   }
 
   const Arguments& arguments_;
   const Work& work_;
   Warp<Shape> warp_;
-  unsigned classified_ = 0;
+  unsigned classified_ = blockIdx.y;
   uint32_t pending_ = 0;  // The lanes whose steps are still to come.
   Step own_{0, 0};
 };

@@ -28,7 +28,7 @@ struct GradQueryTuning {
   static constexpr bool kLeanProducer = Row::kLeanProducer;
   // Float32 has no room for the keys of two steps.
   static constexpr bool kLags = !kIsSplit<Element>;
-  static constexpr bool kPingPong = Row::kDqPingPong && !kLags;
+  static constexpr bool kPingPong = Row::kDqPingPong;
 
   static constexpr int kBlockQueries = Row::kQueries;  // Of the QueryBlocks.
   static_assert(kQueries % kBlockQueries == 0, "A tile must fill whole blocks of lse_delta.");

@@ -56,6 +56,7 @@ class BackwardConsumer {
         ping_pong_{static_cast<uint32_t>(warp) / 4},
         writer_(arguments, shared, warp),
         grad_query_(arguments, shared, warp),
+        grad_mask_(arguments),
         mask_(arguments.mask, shared, warp) {}
 
   SDPA_DEVICE void run() {
@@ -73,6 +74,7 @@ class BackwardConsumer {
       end_work();
     }
     ping_pong_.close();
+    grad_mask_.flush();
     writer_.close();
   }
 
@@ -231,8 +233,7 @@ class BackwardConsumer {
   SDPA_DEVICE void differentiate_mods(Scores& grad, ModTape& tape) {
     if constexpr (kGradScores) {
       if constexpr (Variant::kMask) {
-        emit_mask_gradient<Element, Variant>(arguments_, grad, place(), work(),
-                                             shared_.step[steps_].head);
+        grad_mask_.write(grad, place(), work(), shared_.step[steps_].head);
       }
       score_mod_.add_gradients(tape.products, grad, site());
       if (ScoreMod::has_derivative(problem_)) {
@@ -317,6 +318,7 @@ class BackwardConsumer {
   const PingPong<Config::kWarpgroups, (Config::kPingPong > 0)> ping_pong_;
   GradientWriter<Config> writer_;
   GradQuery grad_query_;
+  MaskGradientWriter<Config> grad_mask_;
   MaskReader mask_;
   ScoreMod score_mod_;
 

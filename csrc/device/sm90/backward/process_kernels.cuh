@@ -16,13 +16,14 @@ SDPA_DEVICE WarpTeam whole_block() { return {static_cast<int>(threadIdx.x / 32),
 template <class Element>
 __global__ void __launch_bounds__(kPassThreads)
     preprocess_kernel(const __grid_constant__ ProcessArguments arguments, Counters counters) {
-  ptx::allow_next_kernel();
+  const ptx::BesidePreviousKernel beside;
   for (int i = blockIdx.x * kPassThreads + threadIdx.x; i < counters.size;
        i += gridDim.x * kPassThreads) {
     counters.data[i] = 0;
   }
   const QueryTilePass<Element> pass(arguments, gridDim.x - 1 - blockIdx.x);
   if (!pass.exists()) return;
+  pass.prefetch(threadIdx.x, kPassThreads);
   const bool any_shift = __syncthreads_or(pass.preprocess(whole_block(), ReadAhead<1>()));
   if (threadIdx.x == 0) pass.record_shift(any_shift);
 }
@@ -30,6 +31,7 @@ __global__ void __launch_bounds__(kPassThreads)
 template <class Element>
 __global__ void __launch_bounds__(kPassThreads)
     postprocess_query_kernel(const __grid_constant__ ProcessArguments arguments) {
+  ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
   const ProcessQueue& processing = arguments.processing;
   for (int number = processing.tiles - 1 - blockIdx.x; number >= 0; number -= gridDim.x) {
@@ -45,6 +47,7 @@ __global__ void __launch_bounds__(kPassThreads)
     postprocess_mask_kernel(const ScoreTensor target, const MaskGradient plan, int queries,
                             int keys, int tile_queries, int64_t parts) {
   const int64_t part = int64_t{blockIdx.x} * kPassWarps + threadIdx.x / 32;
+  ptx::wait_for_previous_kernel();
   if (part >= parts) return;
   const int groups = tile_queries / 8;
   const int tiles = ceil_div(queries, tile_queries);
@@ -65,29 +68,11 @@ __global__ void __launch_bounds__(kPassThreads)
   }
 }
 
-// Rounds a dense (batch, heads, rows, columns) accumulator into a tensor, four columns to a thread.
-template <class Element>
-__global__ void __launch_bounds__(kPassThreads)
-    postprocess_rows_kernel(const float4* accumulator, const RowTensor target, int heads, int rows,
-                            int columns, int64_t count) {
-  const int64_t index = int64_t{blockIdx.x} * kPassThreads + threadIdx.x;
-  if (index >= count) return;
-  const int64_t row = index / (columns / 4);
-  const int batch_head = row / rows;
-  Element* start = target.row<Element>(batch_head / heads, batch_head % heads, row % rows);
-  const float4 sum = accumulator[index];
-  if constexpr (sizeof(Element) == 4) {
-    reinterpret_cast<float4*>(start)[index % (columns / 4)] = sum;
-  } else {
-    reinterpret_cast<uint2*>(start)[index % (columns / 4)] = {ptx::pack<Element>(sum.x, sum.y),
-                                                              ptx::pack<Element>(sum.z, sum.w)};
-  }
-}
-
 template <class Element>
 __global__ void __launch_bounds__(kPassThreads)
     round_kernel(const float* source, Element* target, int64_t count) {
   const int64_t index = int64_t{blockIdx.x} * kPassThreads + threadIdx.x;
+  ptx::wait_for_previous_kernel();
   if (index < count) target[index] = Element(source[index]);
 }
 

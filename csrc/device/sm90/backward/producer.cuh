@@ -1,8 +1,8 @@
 // The backward's producer warp. It takes tiles of keys, decides which query tiles of which heads
 // each one visits, and loads everything.
 //
-// The kernel before writes the LSE, delta and the counters, but no input. So the first step's tiles
-// are loaded while it still runs.
+// The kernels before write the LSE, delta and the counters, but no input. So the first step's tiles
+// are loaded while they still run, unless they also make a map or a copy of the mask.
 #pragma once
 
 #include "device/ptx/ordering.cuh"
@@ -28,7 +28,9 @@ class BackwardProducer {
     const WorkQueue& queue = arguments_.queue;
     // Blocks that wait for each other take even their first work tile from the counter.
     const bool ordered = arguments_.turns.any();
-    if (ordered) wait_for_previous_kernel();
+    const MaskSource& mask = arguments_.mask;
+    if (ordered || (Variant::Blocks::kSparse && (mask.skips_tiles() || mask.is_copy)))
+      wait_for_previous_kernel();
     for (uint32_t work_index = ordered ? take_one(queue.taken) : blockIdx.x;
          work_index < queue.schedule.size();
          work_index = next_work_index(queue, work_index) - (ordered ? gridDim.x : 0)) {
@@ -112,15 +114,13 @@ class BackwardProducer {
     const ProcessQueue& processing = arguments_.processing;
     const uint32_t tiles = processing.tiles_per_batch_head.value();
     if (batch_head * tiles < processing.preprocessed_before) return;
-    while (!__all_sync(tile::kWholeWarp,
-                       ptx::load_acquiring(processing.preprocessed + batch_head) == tiles)) {
-    }
-    ptx::fence_for_async_global();
+    ptx::wait_for_count(processing.preprocessed + batch_head, tiles);
   }
 
   SDPA_DEVICE void produce(BackwardWork work, const Route& route) {
     TileWalk<Variant::Blocks::kSparse> walk({0, route.steps});
     const auto coverage = [&](int step) {
+      if (Variant::kTakesBits && arguments_.mask.visits_all) return kPartial;
       return Variant::Blocks::template coverage<kQueries, kKeys>(
           arguments_.mask.blocks, work.sequence, work.batch, route.head(step),
           route.tile(step) * kQueries, work.first_key);

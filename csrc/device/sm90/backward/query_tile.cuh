@@ -3,6 +3,7 @@
 // of warps can share a tile.
 #pragma once
 
+#include "device/ptx/cache_policy.cuh"
 #include "device/sm90/backward/accumulator.cuh"
 #include "device/sm90/backward/arguments.h"
 #include "device/sm90/backward/lse_and_delta.cuh"
@@ -53,6 +54,20 @@ class QueryTilePass {
   }
 
   SDPA_DEVICE bool exists() const { return rows_ > 0; }
+
+  // Asks for all that `preprocess` reads, which waits for one unit at a time.
+  SDPA_DEVICE void prefetch(int thread, int threads) const {
+    for (int query = thread / 4; query < rows_; query += threads / 4) {
+      const int column = thread % 4 * 64;
+      if (column >= problem_.value_dim) return;
+      ptx::prefetch_to_l2(row_of(arguments_.outputs.out, query) + column);
+      ptx::prefetch_to_l2(row_of(arguments_.gradients.out, query) + column);
+      if (thread % 32 == 0) {
+        ptx::prefetch_to_l2(arguments_.outputs.statistics +
+                            problem_.row_index(batch_, head_, first_row_ + query));
+      }
+    }
+  }
 
   // Returns whether any of the lane's rows has a shift; the team must pass the union to
   // `record_shift`.

@@ -22,7 +22,8 @@ class ForwardConsumer {
   using ScoreMod = typename Variant::ScoreMod;
   using User = typename Variant::User;
   using Arguments = typename Config::Arguments;
-  using MaskReader = PipelinedMaskReader<Variant, ForwardShared<Config>>;
+  using MaskReader =
+      PipelinedMaskReader<Variant, ForwardShared<Config>, Config::kEarlyMask ? Config::kKeys : 0>;
   using Site = score::Site<Element, typename Config::Work::Place, MaskReader, User, Config>;
   using Scores = tile::Fragment<Config::kKeys>;
   using Softmax = tile::OnlineSoftmax<Element, /*kCountsRounding=*/true>;
@@ -251,6 +252,7 @@ class ForwardConsumer {
 
   template <int kLater>
   SDPA_DEVICE void finish_scores(Products& products) {
+    mask_.fetch(step_.flags.partial());
     products.of_scores.template finish<kLater>(products.scores);
     shared_.key_ring.release(steps_);
     if (!Config::kQueryInRegisters && step_.flags.last()) shared_.query_ring.release(works_);

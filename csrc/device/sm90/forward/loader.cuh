@@ -13,10 +13,7 @@ class TileLoader {
 
  public:
   SDPA_DEVICE TileLoader(const PackedArguments& arguments, ForwardShared<Config>& shared, int index)
-      : arguments_(arguments),
-        shared_(shared),
-        policy_(ptx::cache_policy(arguments.streams)),
-        tiles_to_pass_(index) {}
+      : arguments_(arguments), shared_(shared), tiles_to_pass_(index) {}
 
   // All the loaders release every request, which keeps them within two steps of each other. So none
   // waits for a stage while another has yet to fill it for the time before.
@@ -52,11 +49,19 @@ class TileLoader {
                         const TensorMap& map, RowRange rows, Publish publish) {
     const int height = arguments_.box_keys;
 #pragma unroll 1
-    for (int row = tile::lane() * height; row < Config::kKeys; row += 32 * height) {
+    for (int first = 0; first < Config::kKeys; first += 32 * height) {
+      const int row = first + tile::lane() * height;
+      const int own = lesser(row, Config::kKeys - height);
       const RowRange box = Variant::Keys::stored(
-          arguments_.problem, {rows.batch, rows.head, rows.first + row, rows.count - row});
+          arguments_.problem, {rows.batch, rows.head, rows.first + own, rows.count - own});
       ring.wait_until_empty(step);
-      tile.load_part(map, box, row, height, ring.full(step), policy_);
+      if (row != own) continue;
+      // Even a hint that changes nothing slows a load.
+      if (arguments_.streams) {
+        tile.load_part(map, box, row, height, ring.full(step), ptx::cache_policy(true));
+      } else {
+        tile.load_part(map, box, row, height, ring.full(step));
+      }
     }
     __syncwarp();
     if (tile::lane() == 0) {
@@ -67,7 +72,6 @@ class TileLoader {
 
   const PackedArguments& arguments_;
   ForwardShared<Config>& shared_;
-  const ptx::CachePolicy policy_;
   int tiles_to_pass_;
 };
 

@@ -71,23 +71,21 @@ struct PackedWork : ListedTile {
   SDPA_DEVICE void finish_softmax(const PackedArguments& arguments, int first_row,
                                   const Softmax& softmax, float (&gain)[2]) const {
     const Problem& problem = arguments.problem;
-    const Place rows = place(arguments, first_row, 0);
-    float sinks[2] = {-tile::kInfinity, -tile::kInfinity};
-    if (problem.sinks != nullptr && splits == 1) {
-      sinks[0] = problem.sinks[rows.head(0)], sinks[1] = problem.sinks[rows.head(1)];
-    }
-    const tile::RowResult results[2] = {softmax.finish(0, sinks[0]), softmax.finish(1, sinks[1])};
-    gain[0] = results[0].gain, gain[1] = results[1].gain;
     // The first two lanes of a quad write a row each.
     const int half = tile::lane() % 4;
-    if (half >= 2 || !exists(arguments, rows, half)) return;
+    const Row own = row_at(arguments, first_row, half % 2);
+    const bool has_sink = (problem.sinks != nullptr) & !own.is_split;
+    const float sink = has_sink ? problem.sinks[own.head] : -tile::kInfinity;
+    const auto sink_of = [&](int half) { return __shfl_sync(tile::kWholeWarp, sink, half, 4); };
+    const tile::RowResult results[2] = {softmax.finish(0, sink_of(0)),
+                                        softmax.finish(1, sink_of(1))};
+    gain[0] = results[0].gain, gain[1] = results[1].gain;
+    if ((half >= 2) | !own.exists) return;
     const tile::RowResult result = half == 0 ? results[0] : results[1];
-    if (splits > 1) {
-      const WorkList& list = arguments.list;
-      list.results.statistics[result_index(list.packing, rows.row(half))] = result.statistics;
+    if (own.is_split) {
+      arguments.list.results.statistics[own.result] = result.statistics;
     } else {
-      const int64_t index =
-          problem.row_index(batch, rows.head(half), sequence.query_begin + rows.query(half));
+      const int64_t index = problem.row_index(own.batch, own.head, own.stored);
       arguments.outputs.lse[index] = result.lse();
       arguments.outputs.statistics[index] = result.statistics;
     }
@@ -98,31 +96,44 @@ struct PackedWork : ListedTile {
                                 const tile::Fragment<kColumns>& output,
                                 const float (&gain)[2]) const {
     const int value_dim = arguments.problem.value_dim;
-    const Place rows = place(arguments, first_row, 0);
-    const auto store = [&](auto row_at) {
+    const Row rows[2] = {row_at(arguments, first_row, 0), row_at(arguments, first_row, 1)};
+    const auto store = [&](auto start_of) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        tile::store_row(exists(arguments, rows, half) ? row_at(half) + first_column : nullptr,
-                        value_dim - first_column, output, half, gain[half]);
+        auto* const start = start_of(rows[half]) + first_column;
+        tile::store_row(rows[half].exists ? start : nullptr, value_dim - first_column, output, half,
+                        gain[half]);
       }
     };
-    if (splits > 1) [[unlikely]] {
-      const WorkList& list = arguments.list;
-      store([&](int half) {
-        return list.results.means + result_index(list.packing, rows.row(half)) * value_dim;
-      });
+    if (rows[0].is_split) [[unlikely]] {
+      store([&](const Row& row) { return arguments.list.results.means + row.result * value_dim; });
     } else {
-      store([&](int half) {
-        return arguments.outputs.out.row<Element>(batch, rows.head(half),
-                                                  sequence.query_begin + rows.query(half));
+      store([&](const Row& row) {
+        return arguments.outputs.out.row<Element>(row.batch, row.head, row.stored);
       });
     }
   }
 
  private:
-  SDPA_DEVICE bool exists(const PackedArguments& arguments, const Place& rows, int half) const {
-    return rows.row(half) < arguments.list.packing.rows() &&
-           rows.query(half) < sequence.query_length;
+  // One of a lane's two. It is read from shared memory at once, since each read there waits behind
+  // the tensor cores'.
+  struct Row {
+    int batch, head, stored;
+    int64_t result;  // Among the splits'.
+    bool is_split, exists;
+  };
+
+  SDPA_DEVICE Row row_at(const PackedArguments& arguments, int first_row, int half) const {
+    const Packing& packing = arguments.list.packing;
+    const Place rows = place(arguments, first_row, 0);
+    const bool exists =
+        (rows.row(half) < packing.rows()) & (rows.query(half) < sequence.query_length);
+    return {batch,
+            rows.head(half),
+            sequence.query_begin + rows.query(half),
+            result_index(packing, rows.row(half)),
+            splits > 1,
+            exists};
   }
 };
 

@@ -25,6 +25,7 @@ class ForwardProducer {
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   SDPA_DEVICE void run() {
+    if constexpr (!Config::kSplit) ptx::wait_for_previous_kernel();
     Work::template for_each<Config>(arguments_, [&](const Work& work) { produce(work); });
     if constexpr (Config::kSplit)
       ptx::wait_for_previous_kernel();  // The next waits only for this one.
@@ -73,16 +74,12 @@ class ForwardProducer {
     }
   }
 
-  // The kernel starts while split_keys_kernel still runs.
+  // The kernel starts while split_keys_kernel still runs, but after those before that one.
   SDPA_DEVICE void wait_until_keys_are_split(const Work& work) const {
     const SplitKeys& split = arguments_.split_keys;
     if (split.finished == nullptr) return ptx::wait_for_previous_kernel();
-    const uint32_t* finished =
-        split.finished_of(problem_, work.batch, work.head / arguments_.group_size);
-    const uint32_t runs = SplitKeys::runs(work.sequence.key_length, kKeys, Config::kHeadDim);
-    while (!__all_sync(tile::kWholeWarp, ptx::load_acquiring(finished) == runs)) {
-    }
-    ptx::fence_for_async_global();
+    ptx::wait_for_count(split.finished_of(problem_, work.batch, work.head / arguments_.group_size),
+                        SplitKeys::runs(work.sequence.key_length, kKeys, Config::kHeadDim));
   }
 
   SDPA_DEVICE static RowRange query_rows(const Work& work) {

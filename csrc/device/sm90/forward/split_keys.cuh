@@ -58,6 +58,7 @@ SDPA_DEVICE void split_run(const SplitKeysArguments& arguments, const Sequence& 
 template <int kDim>
 __global__ void __launch_bounds__(kMostSplitThreads, 1)
     split_keys_kernel(const __grid_constant__ SplitKeysArguments arguments) {
+  ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const uint32_t warps = blockDim.x / 32;
   for (uint32_t index = blockIdx.x * warps + threadIdx.x / 32; index < arguments.order.size();

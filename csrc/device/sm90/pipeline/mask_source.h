@@ -26,8 +26,12 @@ struct MaskSource {
   BlockMap blocks;
   MaskBits bits;
   MaskRoute route;
+  bool is_copy;  // Of `aligned`.
+  // A backward visits even the empty tiles, and counts all as partial. Only bits allow this.
+  bool visits_all;
 
   SDPA_HOST_DEVICE bool pipelined() const { return route >= MaskRoute::Aligned; }
+  SDPA_HOST_DEVICE bool skips_tiles() const { return blocks.entries != nullptr && !visits_all; }
 };
 
 }  // namespace sdpa_ext::flash

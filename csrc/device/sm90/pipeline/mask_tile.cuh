@@ -41,19 +41,7 @@ class AlignedMaskTile {
     if constexpr (sizeof(Entry) == 2) {
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
-        const int lane = tile::lane();
-        uint32_t pairs[4];
-        const uint32_t row = (first_row + lane % 16) & source.row_bits;
-        ptx::load_matrices<kTransposed>(
-            pairs, kTransposed ? tile_.transposed_block(column, first_row, source.row_bits)
-                               : tile_.address() + tile_.offset(row, column + lane / 16 * 8));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float2 bias = ptx::unpack<Entry>(pairs[i]);
-          float* pair = scores.values + column / 2 + 2 * i;
-          pair[0] = fmaf(pair[0], scale, bias.x);
-          pair[1] = fmaf(pair[1], scale, bias.y);
-        }
+        add_pairs(scores, scale, column, pairs_at<kTransposed>(first_row, column, source));
       }
     } else {
       const tile::Placement<kTransposed> place{first_row, 0};
@@ -74,6 +62,31 @@ class AlignedMaskTile {
           x = fmaf(x, scale, slot % 2 == 0 ? pair.x : pair.y);
         }
       });
+    }
+  }
+
+  // The two halves of that, for 16 columns of a 16-bit mask.
+  template <bool kTransposed>
+  SDPA_DEVICE tile::Operand<16> pairs_at(int first_row, int column,
+                                         const MaskSource& source) const {
+    tile::Operand<16> found;
+    const uint32_t row = (first_row + tile::lane() % 16) & source.row_bits;
+    ptx::load_matrices<kTransposed>(
+        found.pairs, kTransposed
+                         ? tile_.transposed_block(column, first_row, source.row_bits)
+                         : tile_.address() + tile_.offset(row, column + tile::lane() / 16 * 8));
+    return found;
+  }
+
+  template <int kColumns>
+  SDPA_DEVICE static void add_pairs(tile::Fragment<kColumns>& scores, float scale, int column,
+                                    const tile::Operand<16>& entries) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 bias = ptx::unpack<Entry>(entries.pairs[i]);
+      float* pair = scores.values + column / 2 + 2 * i;
+      pair[0] = fmaf(pair[0], scale, bias.x);
+      pair[1] = fmaf(pair[1], scale, bias.y);
     }
   }
 
@@ -178,14 +191,38 @@ using MaskTileOf = Conditional<Variant::kAnyMask, GeneralMaskTile<Element, kQuer
                                AlignedMaskTile<Element, kQueries, kKeys>>;
 
 // A consumer warp's reader of the mask, for score::AddMask. `Shared` has the tiles and their ring.
-template <class Variant, class Shared>
+// A forward may fetch its kEarly columns into registers while the scores are computed, which frees
+// their buffer a step sooner.
+template <class Variant, class Shared, int kEarly = 0>
 class PipelinedMaskReader {
  public:
   SDPA_DEVICE PipelinedMaskReader(const MaskSource& source, Shared& shared, int warp)
       : source_(source), shared_(shared), warp_(warp) {}
 
+  SDPA_DEVICE void fetch(bool partial) {
+    if constexpr (kEarly > 0) {
+      if (!partial) {
+        for (auto& each : early_) each = {};  // Or the old values would keep their registers.
+        return;
+      }
+      shared_.mask_ring.wait_until_full(tiles_);
+#pragma unroll
+      for (int i = 0; i < kEarly / 16; ++i) {
+        early_[i] = shared_.mask[tiles_].template pairs_at<false>(16 * warp_, 16 * i, source_);
+      }
+      ptx::fence_for_async_units();
+      shared_.mask_ring.release(tiles_++);
+    }
+  }
+
   template <int kColumns, class Site>
   SDPA_DEVICE void add_to(tile::Fragment<kColumns>& scores, float scale, const Site& site) const {
+    if constexpr (kEarly > 0) {
+#pragma unroll
+      for (int i = 0; i < kEarly / 16; ++i)
+        shared_.mask[0].add_pairs(scores, scale, 16 * i, early_[i]);
+      return;
+    }
     if constexpr (Variant::kAnyMask) {
       if (!source_.pipelined()) return score::GlobalMaskReader<false>().add_to(scores, scale, site);
     }
@@ -204,7 +241,7 @@ class PipelinedMaskReader {
 
   // Ends a step, once the scores that it added to have been used.
   SDPA_DEVICE void release(bool partial) {
-    if constexpr (Variant::kMask) {
+    if constexpr (Variant::kMask && kEarly == 0) {
       if (partial && (!Variant::kAnyMask || source_.pipelined()))
         shared_.mask_ring.release(tiles_++);
     }
@@ -215,6 +252,7 @@ class PipelinedMaskReader {
   Shared& shared_;
   const int warp_;
   uint32_t tiles_ = 0;
+  tile::Operand<16> early_[greater(kEarly / 16, 1)];
 };
 
 }  // namespace sdpa_ext::flash

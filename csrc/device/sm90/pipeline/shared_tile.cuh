@@ -71,12 +71,14 @@ struct alignas(1024) SharedTile {
                    ptx::load_box(address() + atom * kAtomBytes, box, at, barrier);
                  });
   }
-  // To the rows from `first_row` on, through a map whose boxes have `height` rows.
+  // To the rows from `first_row` on, through a map whose boxes have `height` rows; with a
+  // ptx::CachePolicy or none.
+  template <class... Policy>
   SDPA_DEVICE void load_part(const TensorMap& map, const RowRange& rows, int first_row, int height,
-                             ptx::Barrier& barrier, ptx::CachePolicy policy) {
+                             ptx::Barrier& barrier, Policy... policy) {
     const auto load = [&](int atom, const ptx::TensorDescriptor& box, const ptx::Coordinates& at) {
       ptx::load_box(address() + atom * kAtomBytes + first_row * kAtomRowBytes, box, at, barrier,
-                    policy);
+                    policy...);
     };
     for_each_box(map, rows, 0, load, height);
   }

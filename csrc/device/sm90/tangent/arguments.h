@@ -48,12 +48,4 @@ struct HvpKeyArguments : DualInputs {
   ProcessQueue processing;
 };
 
-// A tangent of dK or dV, and its parts in float32. Split s of KV head h is their head h * splits +
-// s.
-struct SplitSum {
-  RowTensor parts, total;
-  int splits;
-  int batch, heads, keys, columns;
-};
-
 }  // namespace sdpa_ext::flash

@@ -43,7 +43,6 @@ struct TangentTuning {
   static constexpr int kStaging = 0;
   static constexpr int kProcessDepth = 0;
   static constexpr int kDqKeys = 0;
-  static constexpr bool kPingPong = true;
 };
 
 template <class Primal>

@@ -1,0 +1,23 @@
+// A backward with too few tiles to fill the chip splits each among blocks. They leave their results
+// in floats, and a last kernel adds those up.
+#pragma once
+
+#include <initializer_list>
+
+#include "device/splits/sum.h"
+#include "launch/kernels.h"
+
+namespace sdpa_ext::cuda {
+
+// What the blocks do with their parts.
+enum class Parts { Stored, AddedTo };
+
+// These allocate `count` parts of a gradient that has `columns` for each query, or each key.
+SplitSum split_by_queries(const Problem&, const RowTensor& total, int columns, int count, Context&);
+SplitSum split_by_keys(const Problem&, const RowTensor& total, int columns, int count, Parts,
+                       Context&);
+
+// Writes the totals of up to three. Those with no parts are passed over.
+void sum_splits(std::initializer_list<SplitSum>, DType, const Context&);
+
+}  // namespace sdpa_ext::cuda
