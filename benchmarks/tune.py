@@ -47,7 +47,7 @@ SAMPLES = [
     (3072, 60, {"few_keys"}),
     (100, 1500, {"short", "fits_128", "few_queries"}),
     (900, 900, {"short", SPLIT, "small"}),
-    (56, 56, {"short", "fits_128", "few_keys", "tiny"}),
+    (56, 56, {"short", "fits_128", "few_keys", SPLIT, "tiny"}),
 ]
 
 

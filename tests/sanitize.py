@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import sdpa_ext
-from cases import BF16, FP16, FP32, Case, Mask
+from cases import BF16, DTYPE_NAMES, FP16, FP32, Case, Mask
 from pages import paginate
 from sdpa_ext import _C
 from sdpa_ext._C import _testing
@@ -30,10 +30,9 @@ import tuning_table
 # Each tool, and roughly what it costs.
 TOOLS = {"memcheck": 1, "racecheck": 5, "synccheck": 1, "initcheck": 1}
 TUNING_TABLE = Path(__file__).parents[1] / "csrc/plan/tuning.txt"
-DTYPES = {"fp16": FP16, "bf16": BF16, "fp32": FP32}
-EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 512)
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 320, 384, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
-PAGED_KEYS = 700
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +44,8 @@ class Call:
     lengths: tuple[int, ...] | None = None  # Of a ragged batch.
     deterministic: bool = False
     second: bool = False  # It differentiates the backward, which runs the kernels with tangents.
-    page_size: int = 0  # Its keys are then paged, and PAGED_KEYS more than its queries.
+    page_size: int = 0
+    cached_keys: int = 700  # By which a paged sequence's keys outnumber its queries.
     batch_invariant: bool = False
 
     def __str__(self):
@@ -118,6 +118,10 @@ def calls_for_efficient_shapes():
             case = plain.but(dtype=dtype, head_dim=head_dim, lower_right=True)
             for limit in (0, SMALL_SHARED_MEMORY) if head_dim >= 128 else (0,):
                 yield Call("efficient", case, shared_memory=limit, lengths=(70, 1), page_size=5)
+    for head_dim in (32, 64, 128):  # The tiny rows.
+        yield Call("efficient", biased.but(dtype=FP32, head_dim=head_dim, queries=50, keys=61))
+        case = plain.but(dtype=FP32, head_dim=head_dim, heads=16, kv_heads=1, lower_right=True)
+        yield Call("efficient", case, lengths=(40, 1), page_size=5, cached_keys=3)
 
 
 def calls_for_decoding():
@@ -145,6 +149,8 @@ def calls_for_passes_around_the_kernels():
         *(Case(mask=Mask(form, "random"), keys=131, softcap=5.0) for form in ("bool", "bias")),
         Case(mask=Mask(float32=True, layout="columns")),
         Case(batch=1, heads=4, kv_heads=1, head_dim=40, queries=600, keys=77),
+        Case(queries=300, keys=61, mask=Mask("bool", "empty_rows", "B1LS")),
+        Case(head_dim=32, batch=9, queries=49, keys=49, mask=Mask(shape="1HLS", gradient=True)),
         Case(window=(70, 0), lower_right=True, key_lengths=(130, 0), sinks=True),
     ]
     for backend, dtypes in (("flash", (BF16, FP16, FP32)), ("efficient", (BF16, FP32))):
@@ -218,7 +224,7 @@ def noise(like):
 
 def arguments_on_the_cpu(call):
     if call.page_size:
-        keys = [length + PAGED_KEYS for length in call.lengths]
+        keys = [length + call.cached_keys for length in call.lengths]
         return paginate(call.case.ragged_arguments("cpu", call.lengths, keys), call.page_size)
     if call.lengths:
         return call.case.ragged_arguments("cpu", call.lengths, call.lengths)

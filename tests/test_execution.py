@@ -27,6 +27,7 @@ CASES = [
     Case(queries=1, keys=3000, heads=8, kv_heads=2),
     Case(head_dim=20, layout="offset1"),
     Case(queries=100, keys=3000, heads=1, head_dim=256),
+    Case(queries=700, keys=333, heads=4, kv_heads=1, mask=Mask("inf", "documents", "11LS")),
 ]
 cases = pytest.mark.parametrize("case", CASES, ids=str)
 

@@ -140,6 +140,59 @@ def test_keys_split_among_blocks(kernel, case):
     check(kernel, case.arguments(kernel.device), lse_gradient=True)
 
 
+FEW_TILES = Case(batch=1, heads=4, kv_heads=1, queries=330, keys=900)
+SHARED = [
+    *both_ways(FEW_TILES),
+    FEW_TILES.but(queries=900, keys=70),
+    FEW_TILES.but(batch=3, key_lengths=(900, 0, 130), sinks=True),
+    FEW_TILES.but(window=(500, 0), lower_right=True, dropout=0.2),
+    FEW_TILES.but(mask=Mask("bias", "empty_rows", "1HLS", gradient=True), value_dim=40),
+]
+
+
+@grid(
+    (
+        [EFFICIENT],
+        [c.but(dtype=t, head_dim=d) for t in (BF16, FP32) for d in (128, 320) for c in SHARED],
+    )
+)
+def test_efficient_passes_split_among_blocks(kernel, case):
+    check(kernel, case.arguments(kernel.device), lse_gradient=True)
+
+
+ONE_STEP = Case(batch=40, heads=4, queries=50, keys=61)
+TINY = [
+    *both_ways(ONE_STEP, ONE_STEP.but(dropout=0.2), ONE_STEP.but(kv_heads=1)),
+    ONE_STEP.but(queries=64, keys=64, mask=BIAS),
+    ONE_STEP.but(queries=3, mask=Mask("bool", "padding", "B11S")),
+    ONE_STEP.but(queries=3, mask=Mask("inf", "padding", "B11S")),
+    # The backward stores dQ for queries that see nothing too.
+    ONE_STEP.but(queries=300, mask=Mask("bool", "empty_rows", "B1LS")),
+]
+
+
+@grid(*everywhere(TINY)[:3])
+def test_keys_that_fit_one_tile(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
+WINDOWS = Case(head_dim=32, batch=61, queries=49, keys=49)
+SHARED_BIASES = [
+    WINDOWS.but(heads=heads, mask=Mask(shape=shape, gradient=True), causal=causal)
+    for heads in (1, 3, 7)
+    for shape in ("1HLS", "11LS", "B1LS")
+    for causal in (False, True)
+]
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 3, 0], ids="sm{}".format)
+@grid(([FLASH], SHARED_BIASES))
+def test_bias_gradient_summed_in_registers(kernel, case, multiprocessors):
+    """A block sums while its tiles add to the same place, which may be always, often or never."""
+    with limited_hardware(multiprocessors=multiprocessors):
+        check(kernel, case.arguments(kernel.device))
+
+
 SLOPED = [
     *both_ways(SEVERAL_TILES.but(alibi=True), SEVERAL_TILES.but(alibi=True, lower_right=True)),
     SEVERAL_TILES.but(alibi=True, window=(100, 30), kv_heads=1, scale=0.3),
@@ -336,9 +389,10 @@ def test_lse_gradient(kernel, case):
 SMALL_CHIP = [
     case.but(dtype=dtype, head_dim=dim)
     for dtype in (BF16, FP32)
-    for dim in (32, 64, 96, 128, 192, 256, 384, 512)
+    for dim in (32, 64, 96, 128, 192, 256, 320, 384, 512)
     for case in (
         *both_ways(Case()),
+        Case(queries=50, keys=61),
         Case(mask=Mask(shape="1HLS", float32=True, gradient=True)),
         Case(mask=Mask("bool", "random"), dropout=0.2, softcap=5.0),
         Case(queries=1, keys=900, heads=8, kv_heads=2),

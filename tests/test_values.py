@@ -102,6 +102,28 @@ def test_finite_fills_in_a_call_large_enough_to_skip_them(kernel, dtype, fill, p
 
 
 @on(*CUDA_KERNELS)
+@pytest.mark.parametrize("padded", [slice(0, 768), slice(1280, None)], ids=["left", "right"])
+@pytest.mark.parametrize("cause", ["large_padding", "small_others"])
+def test_padding_with_a_finite_fill_can_win(kernel, padded, cause):
+    """Under a mask that all queries share, the bound on the scores reads only some of the keys."""
+    arguments = without_gradients(Case(BF16, 256, 2048, 2048, heads=5).arguments("cuda"))
+    mask = torch.zeros(2, 1, 1, 2048, dtype=BF16, device="cuda")
+    mask[1, ..., padded] = -1e4
+    query, key = arguments["query"], arguments["key"]
+    for x in (query, key):  # Scores that are exact in float32, so that sums round one way.
+        x.mul_(4).round_().div_(4)
+    query[..., 0], key[..., 0] = 16, 0
+    is_padding = mask[1, 0, 0] != 0
+    if cause == "large_padding":
+        key[1, 4, is_padding.nonzero()[300], 0] = 2**14
+    else:
+        key[1, 4, ~is_padding, 0] = -(2**14)
+    out = check(kernel, arguments | {"attn_mask": mask})["out"]
+    unpadded = kernel.attend(arguments | {"attn_mask": mask == 0})[0]
+    assert (out[1, 4] - unpadded[1, 4]).abs().amax(-1).min() > 0.01
+
+
+@on(*CUDA_KERNELS)
 @pytest.mark.parametrize("fill", [-1e4, -1e9])
 def test_finite_fills_are_skipped(kernel, fill):
     """A value that is never read cannot spread its NaN."""

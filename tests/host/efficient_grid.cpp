@@ -50,8 +50,33 @@ TEST(every_row_is_chosen_on_the_largest_or_the_smallest_gpu) {
   for (const Config& row : kTiles) {
     bool chosen = false;
     for (const int shared_memory : {kLeastSharedMemory, 227 << 10}) {
-      chosen |= find_tile(row.pass, row.element_bytes, row.dim, shared_memory) == &row - kTiles;
+      const int length = row.is_tiny ? row.rows : kMaxLength;
+      chosen |=
+          find_tile(row.pass, row.element_bytes, row.dim, shared_memory, length) == &row - kTiles;
     }
     CHECK(chosen, &row - kTiles);
+    CHECK(!kTiles[find_tile(row.pass, row.element_bytes, row.dim, 227 << 10, 65)].is_tiny);
+  }
+}
+
+TEST(a_pass_is_split_only_to_fill_the_chip_with_enough_work) {
+  const Hardware hopper{90, 132, 227 << 10, 50 << 20};
+  const auto splits = [&](Pass pass, int heads, int queries, int keys) {
+    Problem problem;
+    problem.batch = problem.kv_heads = 1;
+    problem.heads = heads;
+    problem.query_length = queries;
+    problem.key_length = keys;
+    problem.head_dim = problem.value_dim = 128;
+    const Config& config = kTiles[find_tile(pass, 2, 128, hopper.shared_memory)];
+    const Grid grid = plan_grid(problem, config, hopper);
+    const int count = count_splits(problem, config, grid, hopper);
+    CHECK(count == 1 || count * grid.blocks() <= 132, count, grid.blocks());
+    return count;
+  };
+  for (const Pass pass : {Pass::Forward, Pass::QueryGradient, Pass::KeyValueGradient}) {
+    CHECK(splits(pass, 4, 330, 900) > 1);
+    CHECK(splits(pass, 1, 64, 64) == 1);
+    CHECK(splits(pass, 8, 16384, 16384) == 1);
   }
 }

@@ -101,3 +101,11 @@ TEST(no_workspace_is_taken_where_no_keys_can_be_split) {
   CHECK(slots_of(call_of(16, 32, 8, 1, 4096)) == 0);
   CHECK(slots_of(call_of(2, 32, 8, 4096, 4096)) == 0);
 }
+
+TEST(fewer_blocks_start_on_narrow_work_than_its_share) {
+  CHECK(choose_narrow_starters(kBlocks, 1000.f, 0.f) == 0);
+  for (const float share : {0.1f, 0.5f, 0.99f}) {
+    const int starters = choose_narrow_starters(kBlocks, 1000.f, 1000.f * share);
+    CHECK(starters > share * kBlocks / 2 && starters < share * kBlocks, share, starters);
+  }
+}

@@ -106,3 +106,23 @@ TEST(causal_work_ends_evenly) {
     }
   }
 }
+
+TEST(blocks_that_keep_their_tile_meet_no_other) {
+  int kept = 0;
+  for (int heads = 1; heads <= 300; ++heads) {
+    Workload work{.batch = 1000, .heads = heads, .tiles = 1 + heads % 2};
+    const int blocks = blocks_that_keep_their_tile(work, 2 * kBlocks);
+    if (blocks == 0) continue;
+    ++kept;
+    CHECK(blocks <= 2 * kBlocks && blocks >= 1.8 * kBlocks, heads, blocks);
+    const Schedule schedule = plan_schedule(work, blocks);
+    for (int work_index = blocks; work_index < schedule.size(); ++work_index) {
+      const WorkPosition at = schedule.position(work_index);
+      const WorkPosition before = schedule.position(work_index - blocks);
+      CHECK(at.head == before.head && at.tile == before.tile, heads, work_index);
+    }
+    work.uneven = true;
+    CHECK(blocks_that_keep_their_tile(work, 2 * kBlocks) == 0, heads);
+  }
+  CHECK(kept > 32, kept);
+}

@@ -142,6 +142,20 @@ TEST(few_queries_go_to_flash_where_it_is_faster) {
   CHECK(selects(Kernel::Flash, "sm_90", step));
 }
 
+TEST(a_masked_step_goes_to_flash_only_if_it_is_tiny) {
+  float entry = 0.f;
+  Problem step = problem_of(DType::BFloat16, 64, 1);
+  step.kv_heads = step.heads;
+  step.mask = {.data = &entry, .dtype = DType::BFloat16};
+  CHECK(selects(Kernel::Decode, "few queries", step));
+  step.key_length = 64;
+  CHECK(selects(Kernel::Flash, "sm_90", step));
+  step.mask.dtype = DType::Bool;
+  CHECK(selects(Kernel::Decode, "few queries", step));
+  step.batch = 100;
+  CHECK(selects(Kernel::Flash, "sm_90", step));
+}
+
 TEST(every_cuda_kernel_reads_pages) {
   Problem paged = kPlain;
   paged.pages = {.width = 256, .count = 999, .size = Divisor(16)};
