@@ -162,7 +162,8 @@ def test_results_repeat_beside_a_busy_stream(kernel, case):
         with torch.cuda.stream(busy):
             torch.mm(matrix, matrix, out=product)
         for name, result in results_of(*kernel.attend(arguments), arguments, grad_out).items():
-            differs[name] |= ~((result - first[name]).abs() <= slack[name])
+            is_equal = result == first[name]  # The LSE of a row with no key is -inf.
+            differs[name] |= ~(is_equal | ((result - first[name]).abs() <= slack[name]))
     torch.cuda.synchronize()
     assert {name: int(flags.sum()) for name, flags in differs.items()} == dict.fromkeys(first, 0)
 
