@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import sdpa_ext
 from cases import BF16, DTYPE_NAMES, FP16, FP32, Case, Mask
@@ -47,11 +48,12 @@ class Call:
     page_size: int = 0
     cached_keys: int = 700  # By which a paged sequence's keys outnumber its queries.
     batch_invariant: bool = False
+    mods: bool = False
 
     def __str__(self):
         limits = f" sm{self.multiprocessors} smem{self.shared_memory}"
         kinds = {"ragged": self.lengths, "paged": self.page_size, "invariant": self.batch_invariant}
-        kinds |= {"deterministic": self.deterministic, "second": self.second}
+        kinds |= {"deterministic": self.deterministic, "second": self.second, "mods": self.mods}
         named = "".join(f" {kind}" for kind, is_so in kinds.items() if is_so)
         return f"{self.backend} {self.case}{limits}{named}"
 
@@ -94,12 +96,13 @@ def calls_for_packed_rows():
         if key.variant not in tuning_table.PACKED_VARIANTS:
             continue
         general = key.variant.endswith("general")
-        lengths = (3, 0, 1) if key.traits else (70, 0, 1)
+        # With fewer rows or keys than the first, the decoding kernel would run.
+        lengths, cached_keys = ((11, 0, 1), 1400) if key.traits else ((70, 0, 1), 700)
+        pages = {"lengths": lengths, "page_size": 16, "cached_keys": cached_keys}
         for dtype in (BF16, FP16):
             case = Case(dtype, key.head_dim, heads=3, kv_heads=1, value_dim=key.value_dim)
             case = case.but(causal=True, lower_right=True, sinks=True, alibi=general)
-            invariant = key.variant == "invariant"
-            yield Call("flash", case, 4, lengths=lengths, page_size=16, batch_invariant=invariant)
+            yield Call("flash", case, 4, batch_invariant=key.variant == "invariant", **pages)
             if general:
                 masked = case.but(queries=30, mask=Mask("bool", "left_padded", "B1LS"))
                 yield Call("flash", masked, 2, batch_invariant=True)
@@ -196,13 +199,18 @@ def calls_with_tangents():
         *(plain.but(head_dim=dim) for dim in (64, 72, 128)),
         *(plain.but(head_dim=dim, mask=mask) for dim in (64, 128) for mask in masks),
         plain.but(dtype=FP16, mask=Mask(shape="B11S", gradient=True), key_lengths=(130, 0)),
-        plain.but(dtype=FP16, mask=Mask("bool", "random"), keys=131, alibi=True),
+        plain.but(dtype=FP16, mask=Mask("bool", "random"), queries=148, keys=131, alibi=True),
         plain.but(head_dim=128, mask=Mask("bool", "random", "11LS")),
     ]
     yield from (Call("flash", case, multiprocessors=2, second=True) for case in cases)
     yield Call("flash", plain, multiprocessors=2, lengths=(130, 0, 19, 200), second=True)
     for dtype in (BF16, FP16):  # Several blocks share each tile of keys.
         yield Call("flash", Case(dtype, batch=1, kv_heads=1, queries=900, keys=77), second=True)
+
+
+def calls_with_mods():
+    for dtype in (BF16, FP32):
+        yield Call("auto", Case(dtype, queries=333, keys=424), multiprocessors=2, mods=True)
 
 
 def all_calls():
@@ -214,6 +222,7 @@ def all_calls():
         calls_for_passes_around_the_kernels(),
         calls_that_take_turns(),
         calls_with_tangents(),
+        calls_with_mods(),
     )
     return list(dict.fromkeys(call for group in groups for call in group))
 
@@ -231,6 +240,17 @@ def arguments_on_the_cpu(call):
     return call.case.arguments("cpu")
 
 
+def attend_with_mods(query, key, value, **_):
+    def is_near(batch, head, i, j):
+        return (j <= i) & (i - j < 300)
+
+    def add_distance(score, batch, head, i, j):
+        return score + (j - i) / 64
+
+    blocks = create_block_mask(is_near, None, None, query.size(2), key.size(2), device="cpu")
+    return sdpa_ext.flex_attention(query, key, value, add_distance, blocks.to(query.device))
+
+
 def run(call):
     """Inputs are made, and results read, on the CPU, which leaves the tools only our kernels."""
     learns = not (call.page_size or call.batch_invariant)
@@ -246,6 +266,8 @@ def run(call):
     _testing.limit_hardware(call.multiprocessors, call.shared_memory)
     torch.use_deterministic_algorithms(call.deterministic)
     attend = sdpa_ext.varlen_attention if call.lengths else sdpa_ext.attention
+    if call.mods:
+        attend = attend_with_mods
     with sdpa_ext.sdpa_kernel(batch_invariant=call.batch_invariant):
         out = attend(**arguments, backend=call.backend)
     gradients = ()
