@@ -63,9 +63,11 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 class Layer(nn.Module):
     """A pre-norm transformer layer with a gated feed-forward part, as in T5 1.1 and Llama."""
 
-    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int) -> None:
+    def __init__(
+        self, width: int, heads: int, kv_heads: int, hidden: int, norm: type[nn.Module] = nn.RMSNorm
+    ) -> None:
         super().__init__()
-        self.attention_norm, self.feed_forward_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.attention_norm, self.feed_forward_norm = norm(width), norm(width)
         self.attention = Attention(width, heads, kv_heads)
         self.output = nn.Linear(width, width, bias=False)
         self.up = nn.Linear(width, 2 * hidden, bias=False)
@@ -161,6 +163,13 @@ class PackedLlama(nn.Module):
         return F.cross_entropy(self.head(self.norm(x))[0], self.tokens[0, 1:])
 
 
+class UnfusedNorm(nn.RMSNorm):
+    """Its tangent has its dtype. The fused kernel's is made from float32 statistics."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * self.weight
+
+
 class FewStepDiffusion(nn.Module):
     """A diffusion transformer whose target holds its own JVP, as in MeanFlow."""
 
@@ -168,7 +177,7 @@ class FewStepDiffusion(nn.Module):
         super().__init__()
         heads = width // 64
         self.layers = nn.ModuleList(
-            Layer(width, heads, heads, width * 8 // 3) for _ in range(layers)
+            Layer(width, heads, heads, width * 8 // 3, UnfusedNorm) for _ in range(layers)
         )
         self.noisy, self.velocity = (nn.Buffer(torch.randn(batch, length, width)) for _ in range(2))
 
