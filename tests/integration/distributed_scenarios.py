@@ -1,6 +1,7 @@
 """What each rank of test_distributed.py runs. On a GPU machine the two ranks share one GPU."""
 
 import datetime
+import os
 import sys
 
 import pytest
@@ -190,7 +191,10 @@ def main(scenario, rank, store):
         stage_collectives_through_the_host(library)
     globals()[scenario](init_device_mesh(DEVICE, (2,)))
     dist.destroy_process_group()
-    print("passed")
+    print("passed", flush=True)
+    # gloo's threads outlive the group. They free a collective's tensors after its wait has
+    # returned, and abort the process if Python has begun to exit by then.
+    os._exit(0)
 
 
 if __name__ == "__main__":

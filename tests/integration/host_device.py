@@ -91,4 +91,7 @@ def install():
     for view in VIEWS:
         named.impl(view.default, _view_kernel(view.default), "PrivateUse1")
     _libraries.extend((everything, named))
+    # Autograd's thread for a device frees a backward's tensors after the call has returned, and
+    # aborts the process if Python has begun to exit by then.
+    torch.autograd.set_multithreading_enabled(False)
     return torch.device("host", 0)
