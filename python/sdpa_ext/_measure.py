@@ -36,7 +36,7 @@ def milliseconds(call: Callable[[], object], device: torch.device, repeats: int 
 
 def peak_mebibytes(call: Callable[[], object], device: torch.device) -> float | None:
     """The most memory that a call holds beyond what was there; None where that cannot be read."""
-    gc.collect()  # Or tensors in reference cycles could be freed during the call, and hide its own.
+    _free_leftovers(device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -51,6 +51,14 @@ def peak_mebibytes(call: Callable[[], object], device: torch.device) -> float | 
         return None
     call()
     return (_resident_high_water_kibibytes() - before) / 2**10
+
+
+def _free_leftovers(device: torch.device) -> None:
+    """Or they could be freed during a call, and hide its own tensors."""
+    # Autograd's thread for the device frees a backward's gradients late, but before its next task.
+    with torch.enable_grad():
+        torch.zeros((), device=device, requires_grad=True).backward()
+    gc.collect()
 
 
 def _resident_high_water_kibibytes() -> int:
