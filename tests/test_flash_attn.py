@@ -218,6 +218,9 @@ def test_other_refusals():
         flash_attn.flash_attn_qkvpacked_func(torch.randn(1, 8, 2, HEADS, DIM))
     with pytest.raises(ValueError, match="k must be a batch of 2"):
         flash_attn.flash_attn_func(q.expand(2, -1, -1, -1), q[None], q[None])
+    q = q.view(2, 4, HEADS, DIM)
+    with pytest.raises(ValueError, match=r"k must be .* a divisor of 4, dim\), but is \(2, 4, 3,"):
+        flash_attn.flash_attn_func(q, q[:, :, :3], q, alibi_slopes=torch.rand(2, HEADS))
 
 
 @pytest.mark.parametrize("slopes", [None, torch.ones(2, HEADS)], ids=["shared", "each"])
@@ -231,20 +234,18 @@ def test_other_refusals():
         ({"cu_seqlens_k": torch.tensor([0, 3, 5, 8])}, r"cu_seqlens_k must be .* shape \(3,\)"),
         ({"cu_seqlens_k": torch.tensor([0, 3, 1])}, "cu_seq(lens)?_k (must|may)"),
         ({"v": torch.zeros(9, HEADS, DIM)}, "(v|value) must"),
+        ({"max_seqlen_q": 4}, "max_(seqlen_)?q"),
+        ({"max_seqlen_k": -1}, "max_(seqlen_)?k"),
+        ({"max_seqlen_k": None}, "max_(seqlen_)?k"),
     ],
 )
 def test_bad_sequences_are_refused_on_every_path(changes, message, paged, slopes):
     q, offsets = torch.zeros(8, HEADS, DIM), torch.tensor([0, 3, 8])
     k, table = (q[None], torch.zeros(2, 1).int()) if paged else (q, None)
     given = {"q": q, "k": k, "v": k, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    given |= {"max_seqlen_q": 8, "max_seqlen_k": 8}
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
-        flash_attn.flash_attn_varlen_func(
-            **given | changes,
-            max_seqlen_q=8,
-            max_seqlen_k=8,
-            alibi_slopes=slopes,
-            block_table=table,
-        )
+        flash_attn.flash_attn_varlen_func(**given | changes, alibi_slopes=slopes, block_table=table)
 
 
 def test_unpadding_and_padding(device):
@@ -271,6 +272,12 @@ def test_unpadding_rows_of_several_sequences():
     )
     assert packed.tolist() == indices.tolist() == [0, 1, 2, 5, 6, 7, 8, 9]
     assert (offsets.tolist(), longest) == ([0, 1, 3, 8], 5)
+
+
+@pytest.mark.parametrize("row", [[2, 2, 0], [3, -1, 0]])
+def test_lengths_that_do_not_fit_their_row_are_refused(row):
+    with pytest.raises(ValueError, match="at least 0, and add up to at most the row's 3 tokens"):
+        flash_attn.unpad_input_for_concatenated_sequences(torch.zeros(1, 3), torch.tensor([row]))
 
 
 def test_indexing_with_a_residual():

@@ -134,6 +134,24 @@ def test_rotary(device, layout, interleaved, band):
     check(call | rotary(device) | band | {"rotary_interleaved": interleaved}, places)
 
 
+@pytest.mark.parametrize("window", [-1, 2])
+def test_one_number_is_both_sides_of_a_window(window):
+    def attend(size):
+        return flash_attn_with_kvcache(**make_call("cpu")[0], **rotary("cpu"), window_size=size)
+
+    assert torch.equal(attend(window), attend((window, window)))
+
+
+@every_layout
+def test_autocast_casts_a_query_that_is_wider_than_the_cache(layout):
+    call, places = make_call("cpu", layout)
+    narrow = {name: call[name].bfloat16() for name in ("k", "v", "k_cache", "v_cache")}
+    expected = expected_of(call | {name: x.float() for name, x in narrow.items()}, places)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        found = flash_attn_with_kvcache(**call | narrow)
+    assert relative_error(found, expected) < TOLERANCE[torch.bfloat16]
+
+
 @every_layout
 @pytest.mark.parametrize("slopes", [(HEADS,), (BATCH, HEADS)], ids=str)
 def test_a_cache_in_the_other_dtype_than_autocasts(layout, slopes):
@@ -209,6 +227,7 @@ def indices(*values):
         ("plain", {"num_splits": 2}, "num_splits"),
         ("plain", rotary("cpu", pairs=9), r"rotary_cos must be \(positions, at most 8\)"),
         ("plain", {n: x[:23] for n, x in rotary("cpu").items()}, "a row for every position"),
+        ("plain", {n: x * 1j for n, x in rotary("cpu").items()}, "must be floats.*complex64"),
         ("plain", rotary("cpu") | {"k": None, "v": None}, "need k and v"),
         ("plain", {"cache_leftpad": indices(0, 4, 0)}, "cache_leftpad must lie within"),
         ("indexed", {"cache_batch_idx": indices(0, 5, 1)}, r"cache_batch_idx.*\[1\] is 5"),

@@ -143,6 +143,7 @@ def with_entry(tensor, place, value):
         ("cu_seq_q", lambda x: x.tolist(), "cu_seq_q must be a tensor, but is a list"),
         ("cu_seq_q", lambda x: x[:0], r"cu_seq_q must have shape \(sequences \+ 1,\)"),
         ("max_k", lambda x: x - 1, r"at most max_k, but entry \[0\] is 300"),
+        ("max_k", lambda x: None, "max_k must be an int, but is a NoneType"),
         ("max_k", lambda x: -1, "max_k must be at least 0"),
         ("key", lambda x: x.flatten(0, 1), r"key must have shape \(pages, page size"),
         ("value", lambda x: x[:, :8], "value must have the key's pages and page size"),

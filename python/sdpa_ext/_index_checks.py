@@ -1,5 +1,8 @@
 """Checks of the offsets, lengths and tables that Python code reads before a call reaches an op."""
 
+from numbers import Integral
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +28,13 @@ def check_indices(name: str, tensor: Tensor, rows: Tensor, shape: tuple[int, ...
             f"sdpa_ext: {name} must be on the keys' device, {rows.device}, "
             f"but is on {tensor.device}"
         )
+
+
+def check_bound(name: str, bound: Any) -> None:
+    if not isinstance(bound, (int, Integral, torch.SymInt)):
+        raise TypeError(f"sdpa_ext: {name} must be an int, but is a {type(bound).__name__}")
+    if bound < 0:
+        raise ValueError(f"sdpa_ext: {name} must be at least 0, but is {bound}")
 
 
 def require(holds: Tensor, values: Tensor, rule: str) -> None:

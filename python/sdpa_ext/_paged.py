@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from ._index_checks import (
     can_be_read,
+    check_bound,
     check_indices,
     check_type,
     count_sequences,
@@ -36,8 +37,7 @@ def attend(
     sequences = count_sequences("cu_seq_q", cu_seq_q)
     check_cache(key, value, block_table, sequences)
     check_indices("key_lengths", key_lengths, key, (sequences,))
-    if max_k < 0:
-        raise ValueError(f"sdpa_ext: max_k must be at least 0, but is {max_k}")
+    check_bound("max_k", max_k)
 
     ops = torch.ops.sdpa_ext
     if _reads_in_place(key, value):

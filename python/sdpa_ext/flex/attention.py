@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _setting  # noqa: F401 (_C defines the ops)
+from .._autocast import autocast
 from .._trace_time import at_trace_time, is_exporting
 from . import block_mask as block_masks
 from .block_mask import NO_BLOCKS, Blocks
@@ -76,7 +77,7 @@ def flex_attention(
         )
     else:
         if torch._C._is_any_autocast_enabled():
-            query, key, value = map(_autocast, (query, key, value))
+            query, key, value = map(autocast, (query, key, value))
         blocks = NO_BLOCKS if block_mask is None else block_masks.read(block_mask)
         trace = Trace(score_mod, blocks.mask_mod, query, scale=scale)
         out, lse, max_scores = attend(query, key, value, trace, blocks, return_max)
@@ -171,14 +172,6 @@ def _known_options() -> tuple[set[str], tuple[str, ...]]:
     from torch.nn.attention.flex_attention import FlexKernelOptions, _Backend
 
     return {*FlexKernelOptions.__annotations__, "SPLIT_KV"}, get_args(_Backend)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    if tensor.dtype == torch.float64 or not tensor.is_floating_point():
-        return tensor
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
 
 
 def _by_dynamo(

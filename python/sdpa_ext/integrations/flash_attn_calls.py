@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention, varlen_attention
-from .._index_checks import check_indices, count_sequences, require
+from .._index_checks import check_bound, check_indices, count_sequences, require
 from .._paged import check_cache
 
 DENSE = ("batch", "length", "heads", "dim")
@@ -95,6 +95,11 @@ def dense(
     if slopes is None or slopes.dim() == 1:
         out = attention(q, k, v, alibi_slopes=slopes, **options)
     else:
+        for name, tensor in (("k", k), ("v", v)):
+            if tensor.size(1) and heads % tensor.size(1):
+                refuse_shape(
+                    name, tensor.transpose(1, 2), f"(batch, length, a divisor of {heads}, dim)"
+                )
         # One entry with all the batch's heads, in which each group still meets its own keys.
         q, k, v = (x.flatten(0, 1).unsqueeze(0) for x in (q, k, v))
         out = attention(q, k, v, alibi_slopes=slopes.flatten(), **options)
@@ -111,7 +116,7 @@ def ragged(
     options: dict[str, Any],
 ) -> Tensor:
     check_ranks(q, k, v, RAGGED)
-    offsets_q, offsets_k = sequences[:2]
+    offsets_q, offsets_k, longest_q, longest_k = sequences
     check_offsets(offsets_q, offsets_k, k)
     slopes = simplest_slopes(slopes, offsets_q.numel() - 1, q.size(1))
     if slopes is None or slopes.dim() == 1:
@@ -120,8 +125,8 @@ def ragged(
     # One call for each sequence. Splitting, unlike slicing, builds each gradient once.
     if len(v) != len(k):
         refuse_shape("v", v, f"{len(k)} long, as k is")
-    before, *queries, after = _split(q, "cu_seqlens_q", offsets_q)
-    keys, values = (_split(x, "cu_seqlens_k", offsets_k)[1:-1] for x in (k, v))
+    before, *queries, after = _split(q, "q", offsets_q, longest_q)
+    keys, values = (_split(x, "k", offsets_k, longest_k)[1:-1] for x in (k, v))
     outs = [
         dense(query[None], key[None], value[None], own_slopes, options).squeeze(0)
         for query, key, value, own_slopes in zip(queries, keys, values, slopes, strict=True)
@@ -130,13 +135,20 @@ def ragged(
     return torch.cat([first, *outs, last])
 
 
-def _split(packed: Tensor, name: str, offsets: Tensor) -> tuple[Tensor, ...]:
+def _split(packed: Tensor, side: str, offsets: Tensor, longest: int | Tensor) -> tuple[Tensor, ...]:
     """The rows before the first sequence, each sequence's, and those after the last."""
     edges = [0, *offsets.tolist(), len(packed)]
     lengths = [end - start for start, end in zip(edges, edges[1:], strict=False)]
     if min(lengths) < 0:
         raise ValueError(
-            f"sdpa_ext.flash_attn: {name} must rise, from 0 or more to at most {len(packed)}"
+            f"sdpa_ext.flash_attn: cu_seqlens_{side} must rise, from 0 or more to at most "
+            f"{len(packed)}"
+        )
+    bound = longest.item() if isinstance(longest, Tensor) else longest
+    check_bound(f"max_seqlen_{side}", bound)
+    if (length := max(lengths[1:-1])) > bound:
+        raise ValueError(
+            f"sdpa_ext.flash_attn: max_seqlen_{side} is {bound}, but a sequence is {length} long"
         )
     return packed.split(lengths)
 

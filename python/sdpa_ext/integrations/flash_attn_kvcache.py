@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention, varlen_attention
+from .._autocast import autocast
 from .._index_checks import check_indices, require
 from .._paged import check_cache, used_pages
 from .flash_attn_calls import DENSE, check_ranks, options_of, paged, refuse_shape, simplest_slopes
@@ -91,7 +92,8 @@ def flash_attn_with_kvcache(
             _check_before_writing(q, k_cache, v_cache, k, v, slopes, options)
             if rotary_cos is not None and rotary_sin is not None:
                 rotary = rotary_cos, rotary_sin, rotary_interleaved
-                is_banded = causal or tuple(window_size) != (-1, -1)
+                sides = (window_size,) * 2 if isinstance(window_size, int) else tuple(window_size)
+                is_banded = causal or sides != (-1, -1)
                 k = _rotate(k, _positions(starts, k.size(1)), *rotary)
                 q = _rotate(q, _positions(starts, q.size(1) if is_banded else 1), *rotary)
             with _writable(k_cache, v_cache):
@@ -188,7 +190,7 @@ def _check_before_writing(
     if slopes is not None:
         slopes = (slopes if slopes.dim() == 1 else slopes[0]).to("meta")
     # An empty batch, so that a FLOP counter sees no work.
-    q, k, v = (x.to("meta")[:0].transpose(1, 2) for x in (q, k, v))
+    q, k, v = (autocast(x[:0]).to("meta").transpose(1, 2) for x in (q, k, v))
     attention(q, k, v, alibi_slopes=slopes, **options)
 
 
@@ -197,6 +199,8 @@ def _rotate(rows: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleav
         refuse_shape("rotary_cos", cos, f"(positions, at most {rows.size(3) // 2})")
     if sin.shape != cos.shape:
         refuse_shape("rotary_sin", sin, f"{tuple(cos.shape)}, as rotary_cos is")
+    if not (cos.is_floating_point() and sin.is_floating_point()):
+        _refuse(f"rotary_cos and rotary_sin must be floats, but are {cos.dtype} and {sin.dtype}")
     if cos.device != rows.device or sin.device != rows.device:
         _refuse(f"rotary_cos and rotary_sin must be on the device of q, {rows.device}")
     require(positions < len(cos), positions, "rotary_cos must have a row for every position")

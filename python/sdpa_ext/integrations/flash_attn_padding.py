@@ -58,7 +58,13 @@ def unpad_input_for_concatenated_sequences(
     A row of `attention_mask_in_length` lists its sequences' lengths, and is filled up with zeros.
     """
     lengths = attention_mask_in_length
-    kept = torch.arange(lengths.size(1), device=lengths.device) < lengths.sum(1, keepdim=True)
+    totals, room = lengths.sum(1, keepdim=True), lengths.size(1)
+    if ((lengths < 0) | (totals > room)).any():
+        raise ValueError(
+            "sdpa_ext.flash_attn: the lengths in a row of attention_mask_in_length must be at "
+            f"least 0, and add up to at most the row's {room} tokens"
+        )
+    kept = torch.arange(room, device=lengths.device) < totals
     return _pack(hidden_states, kept, lengths[lengths != 0])
 
 
