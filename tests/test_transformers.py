@@ -159,7 +159,9 @@ def test_other_implementations_are_checked_as_before():
         model(**batch("none", "cpu"))
 
 
-@pytest.mark.parametrize("name", ["block_indices", "indices", "sinks", "never_heard_of"])
+@pytest.mark.parametrize(
+    "name", ["block_indices", "block_table", "indices", "read_index", "sinks", "never_heard_of"]
+)
 def test_unsupported_argument_is_refused(name):
     model, inputs = eager_and_ours("llama", "cpu")[1], batch("none", "cpu")
     with pytest.raises(NotImplementedError, match=f"LlamaAttention passes `{name}`"):
@@ -219,6 +221,34 @@ def test_a_model_without_sdpa_gets_eagers_mask(edit, padding):
     assert_same_step(*models, batch(padding, "cpu"))
 
 
+def mask_of_first_layer(model, inputs):
+    masks = []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    model(**inputs)
+    return masks[0]
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize(
+    "copy",
+    [
+        torch.tensor,
+        torch.ones(1).new_tensor,
+        lambda x: torch.asarray(x, copy=True),
+        lambda x: torch.as_tensor(x, dtype=torch.uint8),
+        lambda x: x.as_subclass(torch.Tensor).clone(),
+    ],
+)
+def test_a_read_that_bypasses_the_building_of_a_mask_raises(copy):
+    mask = mask_of_first_layer(eager_and_ours("llama", "cpu")[1], batch("none", "cpu"))
+    assert mask.untyped_storage().data_ptr() == mask.untyped_storage().data_ptr() != 0
+    with pytest.raises(RuntimeError, match=r"give them mask.clone\(\)"):
+        copy(mask)
+    assert copy(mask.clone()).sum() == copy(mask).sum() == 3 * 24 * 25 / 2
+
+
 def test_a_model_with_sdpa_gets_its_bool_mask():
     masks, model = [], eager_and_ours("mistral", "cpu")[1]
     model.model.layers[0].register_forward_pre_hook(
@@ -254,13 +284,9 @@ def test_a_mask_read_after_a_checkpointed_layer():
 
 @pytest.mark.parametrize("target", ["cpu", "meta"])
 def test_a_mask_moves_without_being_built(target):
-    masks, model = [], eager_and_ours("llama", "cpu")[1]
-    model.model.layers[0].register_forward_pre_hook(
-        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
-    )
-    model(**packed("positions", "cpu"))
+    mask = mask_of_first_layer(eager_and_ours("llama", "cpu")[1], packed("positions", "cpu"))
     with Operations() as operations:
-        moved = masks[0].to(target, non_blocking=True).contiguous()
+        moved = mask.to(target, non_blocking=True).contiguous()
     assert not operations.made_mask
     assert (moved.clone().shape, moved.clone().device.type) == ((1, 1, TOTAL, TOTAL), target)
 
@@ -464,12 +490,41 @@ def test_offsets_that_cannot_apply_are_refused():
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("offsets", [[0, 19, TOTAL], [0, 100, 2 * TOTAL], [0, TOTAL, 19, 100]])
+@pytest.mark.parametrize(
+    "offsets",
+    [
+        [0, 19, TOTAL],
+        [0, 100, 2 * TOTAL],
+        [0, TOTAL, 19, 100],
+        [0, TOTAL, 200],
+        [-3, 0, TOTAL, 100],
+    ],
+)
 def test_offsets_must_reach_each_row_in_order(offsets, padded):
     model, inputs = eager_and_ours("llama", "cpu")[1], packed("offsets", "cpu", rows=2)
     inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor(offsets))
     real = (torch.arange(TOTAL) < TOTAL - padded).expand(2, -1)
     with pytest.raises(RuntimeError, match="cu_seq_lens_q must rise through the flattened batch"):
+        model(**inputs, attention_mask=real.long())
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    "of_keys, message",
+    [
+        ([0, TOTAL], r"cu_seq_lens_k must be int32 or int64 of shape \(3,\)"),
+        ([0, 19.5, TOTAL], "cu_seq_lens_k must be int32 or int64"),
+        ([0, 30, TOTAL], "cu_seq_lens_k must equal cu_seq_lens_q"),
+    ],
+)
+def test_the_keys_offsets_must_match_the_queries(of_keys, message, padded):
+    model, inputs = eager_and_ours("llama", "cpu")[1], packed("offsets", "cpu")
+    inputs |= {
+        "cu_seq_lens_q": torch.tensor([0, 19, TOTAL]),
+        "cu_seq_lens_k": torch.tensor(of_keys),
+    }
+    real = torch.arange(TOTAL)[None] < TOTAL - padded
+    with pytest.raises((RuntimeError, ValueError), match=message):
         model(**inputs, attention_mask=real.long())
 
 

@@ -114,6 +114,10 @@ PYBIND11_MODULE(_C, module) {
     });
     return names;
   });
+  module.def("forbid_reads", [](const Tensor& tensor, const std::string& message) {
+    tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        message);
+  });
   module.def("build_info", &build_info);
   bind_probes(module.def_submodule("_testing"));
 }

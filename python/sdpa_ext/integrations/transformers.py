@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 import sdpa_ext
 
-from .._index_checks import count_sequences, require_unread
+from .._index_checks import check_indices, count_sequences, require_unread
 from . import transformers_batching
 from .transformers_admission import (
     NAME,
@@ -97,6 +97,12 @@ def _attention(
             refuse_argument(module, "cu_seq_lens_q", f" with {queries} queries and {keys} keys")
         offsets_q = _checked_offsets("cu_seq_lens_q", cu_seq_lens_q, query)
         offsets_k = _checked_offsets("cu_seq_lens_k", cu_seq_lens_k, query)
+        check_indices("cu_seq_lens_k", offsets_k, key, tuple(offsets_q.shape))
+        # A mask's diagonal is its row's, and the ragged kernel's is each sequence's own.
+        has_diagonal = pattern.is_causal or getattr(module, "is_causal", False) or sliding_window
+        if has_diagonal and cu_seq_lens_q.is_cpu and cu_seq_lens_k.is_cpu:
+            rule = "in a causal or windowed layer, cu_seq_lens_k must equal cu_seq_lens_q"
+            require_unread(cu_seq_lens_q == cu_seq_lens_k, rule)
         # Reading a tensor would synchronise in every layer, and the row's length is a bound too.
         longest_q = max_length_q if isinstance(max_length_q, int) else queries
         longest_k = max_length_k if isinstance(max_length_k, int) else keys
@@ -147,12 +153,16 @@ def _is_layers_own(mask: Tensor | None) -> bool:
 
 def _checked_offsets(name: str, offsets: Tensor, query: Tensor) -> Tensor:
     """On the query's device. The kernel would give 0 for a row that they leave out."""
-    count_sequences(name, offsets)
+    check_indices(name, offsets, offsets, (count_sequences(name, offsets) + 1,))
     if offsets.is_cpu:
         starts = torch.arange(query.size(0), device=offsets.device) * query.size(2)
-        rule = f"{name} must rise through the flattened batch, and start a sequence at each row"
+        rule = (
+            f"{name} must rise through the flattened batch, stay inside it, and start a sequence "
+            "at each row"
+        )
         begun = (starts.unsqueeze(1) == offsets[:-1]).any(1)
-        require_unread(begun.all() & (offsets.diff() >= 0).all(), rule)
+        inside = (offsets >= 0) & (offsets <= query.size(0) * query.size(2))
+        require_unread(begun.all() & inside.all() & (offsets.diff() >= 0).all(), rule)
     # A copy to the host that does not block could be read before it is done.
     return offsets.to(query.device, non_blocking=not query.is_cpu)
 

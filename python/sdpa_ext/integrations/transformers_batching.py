@@ -38,7 +38,7 @@ def keep_our_name() -> None:
 
 def take_step(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """Removes and returns the arguments that describe a step of continuous batching, if any do."""
-    if "read_index" not in arguments:
+    if all(arguments.get(name) is None for name in ("read_index", "block_table")):
         return None
     names = (
         "block_table cache logits_indices logits_processor_args max_seqlen_k max_seqlen_q "
@@ -66,7 +66,9 @@ def attend(
         key, value = (x.squeeze(0).transpose(0, 1) for x in (key, value))
 
     def own(*names: str) -> Any:
-        given = next(step[name] for name in names if step.get(name) is not None)
+        given = next((step[name] for name in names if step.get(name) is not None), None)
+        if given is None:
+            refuse_argument(module, "read_index", " outside continuous batching")
         return given[kind] if isinstance(given, dict) else given
 
     out = sdpa_ext.varlen_attention(

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel, masking_utils
 
+from .. import _C
 from .._index_checks import is_transformed
 from .transformers_pattern import Pattern, find_pattern
 
@@ -42,10 +43,13 @@ class LazyMask(Tensor):
     """Has a mask's shape, dtype and device, and becomes that mask when an operation reads it."""
 
     contents: Contents
+    filler: Tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.untyped_storage and args[0].contents.built is None:
+            return args[0].filler.untyped_storage()  # Offloading hooks ask for its address.
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
@@ -80,13 +84,19 @@ _METADATA = (
     torch.is_floating_point,
 )
 _MOVES = (Tensor.to, Tensor.contiguous)
+_READ_UNBUILT = (
+    "sdpa_ext: the attention mask is built when an operation reads it, but torch.tensor, "
+    "as_tensor, asarray, new_tensor and C++ extensions read it unseen; give them mask.clone()"
+)
 
 
 def _lazy(filler: Tensor, shape: Sequence[int], contents: Contents) -> LazyMask:
+    stored = torch.empty_like(filler)
+    mask = stored.expand(shape).as_subclass(LazyMask)
+    mask.contents, mask.filler = contents, filler
     if not torch.compiler.is_compiling():
-        filler.untyped_storage().sdpa_ext_contents = contents  # type: ignore[attr-defined]
-    mask = filler.expand(shape).as_subclass(LazyMask)
-    mask.contents = contents
+        stored.untyped_storage().sdpa_ext_contents = contents  # type: ignore[attr-defined]
+        _C.forbid_reads(stored, _READ_UNBUILT)
     return mask
 
 
