@@ -89,12 +89,21 @@ bool is_differentiated(const Tensor& tensor) {
          tensor._fw_grad(/*level=*/0).defined();
 }
 
+void refuse_other_modes(const Tensor& tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(/*level=*/0).defined() &&
+                                  !tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper),
+                              "sdpa_ext: flex_attention has no forward-mode derivative, and no "
+                              "rule for torch.func; sdpa_ext.attention has both");
+}
+
 FourTensors autograd_forward(const FlexCall& call, bool return_max) {
   if (!is_differentiated(call.query) && !is_differentiated(call.key) &&
       !is_differentiated(call.value) && std::ranges::none_of(call.captured, is_differentiated)) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return dispatch_flex_forward(call, return_max);
   }
+  for (const Tensor* tensor : {&call.query, &call.key, &call.value}) refuse_other_modes(*tensor);
+  std::ranges::for_each(call.captured, refuse_other_modes);
   FourTensors all;
   const autograd::variable_list differentiable = FlexAttention::apply(
       call.query, call.key, call.value, call.captured, &call, return_max, &all);

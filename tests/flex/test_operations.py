@@ -52,6 +52,9 @@ F.silu(s); F.mish(s); F.softplus(s); F.softplus(s, 2, 3); F.logsigmoid(s); F.har
 (1 / d).isinf(); (d / d).isnan(); (1 / d).isfinite(); (q / 7).int(); (k / 3.0).floor()
 (q * 20).to(torch.uint8); (d * 20).to(torch.int8); (d * 5000).short(); (q * 2**28).int() // 2**20
 d.bool(); d.to(s.dtype) / 2; q.type_as(s); s.to(s.device); s + s.new_ones(())
+(k / 2).to(int); k.to(bool) * s; (s * 2).to("cpu", dtype=int); k.to(float) / 2; s.to(k, copy=True)
+torch.rsub(s, other=k); torch.rsub(input=s, other=k); c.scalar.where(condition=d > 0, other=s)
+torch.div(k * 0.1, 0.1, rounding_mode="trunc"); d // math.inf; d // -math.inf; s // -0.75
 k.float(memory_format=torch.preserve_format); d.clamp_(min=0)
 s * s.is_floating_point() + k.is_floating_point(); (s * 2).add_(k).mul_(s).masked_fill_(d < 0, 1)
 torch.special.expit(s); F.softsign(s); torch.full_like(d, 2.5)

@@ -85,6 +85,27 @@ def changes_an_alias(s, b, h, q, k):
     return s * distance / 8
 
 
+def changes_what_a_cast_returned_as_it_was(s, b, h, q, k):
+    distance = q - k
+    for alias in (distance.long(), distance.to(s.device), distance.detach(), +distance):
+        alias += 1
+    scaled = s.float().contiguous()
+    scaled *= distance / 8
+    return s
+
+
+def changes_a_copy(s, b, h, q, k):
+    for copy in (s.clone(), s.double(), s.to(s.dtype, copy=True)):
+        copy *= 3
+    return s
+
+
+def changes_only_what_it_detached(s, b, h, q, k):
+    gain = s.sigmoid().detach()
+    gain += 1
+    return s * gain
+
+
 def activates_in_place(s, b, h, q, k):
     doubled = 2 * s
     torch.nn.functional.relu(doubled, inplace=True)
@@ -112,6 +133,9 @@ def stops_a_gradient(s, b, h, q, k):
     "mod",
     [
         changes_an_alias,
+        changes_what_a_cast_returned_as_it_was,
+        changes_a_copy,
+        changes_only_what_it_detached,
         activates_in_place,
         keeps_a_narrow_dtype,
         moves_its_positions,
@@ -177,6 +201,11 @@ def test_new_values_and_lengths_need_no_new_source():
         (lambda s, b, h, q, k: torch.no_grad()(s.clamp_)(min=0), "in place under no_grad"),
         (lambda s, b, h, q, k: q.add_(s), "torch.int64 in place to torch.float32"),
         (lambda s, b, h, q, k: torch.ones(()).add_(s), "changes a tensor in place"),
+        (lambda s, b, h, q, k: s.detach().add_(1) + s, r"its detach\(\) in place"),
+        (lambda s, b, h, q, k: s.detach() + s.add_(1), r"its detach\(\) in place"),
+        (lambda s, b, h, q, k: s.to(complex), "converts a value to <class 'complex'>"),
+        (lambda s, b, h, q, k: s.type("torch.LongTensor"), "converts a value to 'torch.Long"),
+        (lambda s, b, h, q, k: s + BIAS.flatten().numpy()[k], "NumPy"),
         (lambda s, b, h, q, k: s if s.is_cuda else -s, "attribute 'is_cuda'"),
         (lambda s, b, h, q, k: torch.as_tensor(k), "as_tensor"),
         (lambda s, b, h, q, k: k * 0x9E3779B97F4A7C15 % 5, "does not fit in int64"),
@@ -313,3 +342,14 @@ def test_higher_derivatives_are_refused():
     (gradient,) = torch.autograd.grad(out.sum(), query, create_graph=True)
     with pytest.raises(RuntimeError, match="not implemented"):
         gradient.sum().backward()
+
+
+def test_forward_mode_and_transforms_are_refused_by_name():
+    def total(query):
+        return sdpa_ext.flex_attention(query, KEY, VALUE, lambda s, *_: s.tanh()).sum()
+
+    refused = pytest.raises(NotImplementedError, match="sdpa_ext: flex_attention has no forward")
+    with refused:
+        torch.func.grad(total)(QUERY)
+    with refused, torch.autograd.forward_ad.dual_level():
+        total(torch.autograd.forward_ad.make_dual(QUERY, QUERY))

@@ -231,17 +231,44 @@ def test_a_scale_that_dynamo_passes_as_a_tensor(scale):
     torch.testing.assert_close(out, flex_attention(*inputs, scale=7**-0.5))
 
 
-def test_captured_float64_stays_with_pytorch():
-    seconds = 1.7e9 + 10 * torch.arange(56, dtype=torch.float64, device=DEVICE)
+@pytest.mark.parametrize("source", ["table", "cast", "scalar"])
+def test_a_mod_that_needs_float64_stays_with_pytorch(source):
+    whole = 1_700_000_000 + 10 * torch.arange(56, device=DEVICE)
+    seconds, start = whole.double(), torch.tensor(1.7e9, dtype=torch.float64)
     inputs = inputs_of(SMALL.but(kv_heads=4))
+    time_of = {
+        "table": lambda i: seconds[i],
+        "cast": lambda i: whole[i].double(),
+        "scalar": lambda i: whole[i] - start,
+    }[source]
 
     def recency(s, b, h, q, k):
-        return s - (seconds[q] - seconds[k]).abs().float() / 50
+        return s - (time_of(q) - time_of(k)).abs().float() / 50
 
     with sdpa_ext.record() as report, served():
         out = flex_attention(*inputs, recency)
     assert torch.equal(out, flex_attention(*inputs, recency))
     assert "float64" in str(report)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_numbers_are_not_taken_for_float64(compiled):
+    """Dynamo passes NumPy's floats, and Python's once they change, as float64 tensors."""
+    documents = torch.arange(56, device=DEVICE) // 8
+    inputs, root = inputs_of(SMALL.but(kv_heads=4)), np.sqrt(2)
+
+    def attend(gain):
+        return [
+            flex_attention(*inputs, lambda s, b, h, q, k: s + gain * documents[k]),
+            flex_attention(*inputs, lambda s, b, h, q, k: s * root + (k - q) / 8),
+        ]
+
+    if compiled:
+        attend = torch.compile(attend, backend="aot_eager", dynamic=True)
+    with served("forward"), sdpa_ext.record() as report:
+        for gain in (0.25, 0.5, 0.75):
+            attend(gain)
+    assert "ran 6 of 6" in str(report) and "PyTorch" not in str(report)
 
 
 def test_the_debug_flag_gives_mods_real_tensors(monkeypatch):

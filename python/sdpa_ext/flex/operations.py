@@ -57,7 +57,9 @@ def _sub(input: Term, other: Term, *, alpha: Term | None = None) -> Term:
 @_rule("floor_divide", "floordiv")
 def _floor_divide(input: Term, other: Term) -> Term:
     if promoted(input, other).is_floating_point:
-        return _round((input - arithmetic("remainder", input, other)) / other)
+        rest = _fmod(input, other)
+        overshoots = select(other < 0, rest > 0, rest < 0)
+        return _round((input - rest) / other) - overshoots
     return arithmetic("floor_div", input, other)
 
 
@@ -73,8 +75,11 @@ def _div(input: Term, other: Term, *, rounding_mode: str | None = None) -> Term:
         return input / other
     if rounding_mode not in ("floor", "trunc"):
         raise Unsupported(f"it divides with rounding_mode={rounding_mode!r}")
-    exact = input if rounding_mode == "floor" else input - _fmod(input, other)
-    return _floor_divide(exact, other)
+    if rounding_mode == "floor":
+        return _floor_divide(input, other)
+    if promoted(input, other).is_floating_point:
+        return _trunc(input / other)
+    return _floor_divide(input - _fmod(input, other), other)
 
 
 def _floor(input: Term) -> Term:

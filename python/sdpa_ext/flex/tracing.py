@@ -38,6 +38,9 @@ _CASTS = {
     "float": torch.float32,
     "double": torch.float64,
 }
+_PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+# Each returns the tensor that it is given, or a view of all of it.
+_IDENTITIES = frozenset(("contiguous", "pos", "positive", "squeeze"))
 _BINARY = [
     "add",
     "sub",
@@ -57,7 +60,9 @@ class Trace:
     """A mod program and its arguments."""
 
     __slots__ = (
+        "_aliases",
         "_grad",
+        "_has_float64_scalar",
         "_known",
         "captured",
         "device",
@@ -84,6 +89,8 @@ class Trace:
         self.integers: list[Any] = []
         self.reals: list[float] = []
         self._known: dict[int, tuple[int, Tensor]] = {}
+        self._aliases: list[list[Value]] = []  # Each is a value and what detach() made of it.
+        self._has_float64_scalar = False
         self._grad = torch.is_grad_enabled()
 
         score, visible, first_of_mask = 0, None, None
@@ -112,6 +119,14 @@ class Trace:
                 del mods["mask_mod" if error.step < first_of_mask else "score_mod"]
             raise _naming(mods, error) from None
 
+    def needs_float64(self) -> bool:
+        """Whether PyTorch would keep digits that float32 cannot, as those of a timestamp."""
+        # NumPy's constants are such scalars, and are harmless beside scores and positions.
+        wide = (torch.float64, *(torch.int32, torch.int64) * self._has_float64_scalar)
+        return ("#option", torch.float64) in self.steps or any(
+            tensor.dtype in wide and tensor.dim() > 0 for tensor in self.captured
+        )
+
     def record(self, step: Step) -> Value:
         steps = self.steps
         steps.append(step)
@@ -128,7 +143,43 @@ class Trace:
         if self._grad and not torch.is_grad_enabled() and target.dtype.is_floating_point:
             raise Unsupported("it changes a floating-point value in place under no_grad")
         target.step = self.record(("assign", (target.step, result.step), ())).step
+        aliases = self._aliases_of(target)
+        for alias in aliases:
+            if alias is not target:
+                del alias.step  # It keeps its own gradient, so a later read of it is refused.
+        aliases[:] = [target]
         return target
+
+    def _aliases_of(self, value: Value) -> list[Value]:
+        for aliases in self._aliases:
+            if any(each is value for each in aliases):
+                return aliases
+        self._aliases.append([value])
+        return self._aliases[-1]
+
+    def cast(self, given: Any, dtype: torch.dtype, copy: bool = False) -> Any:
+        if isinstance(given, Tensor):
+            return given.to(dtype, copy=copy)
+        if not copy and given.dtype == dtype:
+            return given
+        return self.record(("cast", (self.operand(given), self.operand(dtype)), ()))
+
+    def _convert(self, given: Any, options: tuple[Any, ...], copy: bool) -> Any:
+        """`to`, `type` and `type_as`, of whose options only a dtype changes a value."""
+        dtype = given.dtype
+        for option in options:
+            if isinstance(option, Tensor | Value):
+                dtype = option.dtype
+            elif isinstance(option, torch.dtype):
+                dtype = option
+            elif isinstance(option, type) and option in _PYTHON_DTYPES:
+                dtype = _PYTHON_DTYPES[option]
+            elif isinstance(option, str):
+                if "." in option:  # Such as "torch.LongTensor". Any other string is a device.
+                    raise Unsupported(f"it converts a value to {option!r}")
+            elif not isinstance(option, (*_OPTIONS, int)):
+                raise Unsupported(f"it converts a value to {option!r}")
+        return self.cast(given, dtype, copy)
 
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if name[-1] == "_" and name[:-1] in RULES:
@@ -139,17 +190,19 @@ class Trace:
             if power in (2, 3):
                 name, arguments = "square" if power == 2 else "cube", arguments[:1]
         elif name in ("to", "type", "type_as"):
-            given = (getattr(each, "dtype", each) for each in (*arguments[1:], *keywords.values()))
-            dtype = next((each for each in given if isinstance(each, torch.dtype)), None)
-            if dtype is None and name == "to":
-                return arguments[0]  # Only the device is given.
-            if isinstance(arguments[0], Tensor):
-                return arguments[0].to(dtype)
-            name, arguments, keywords = "cast", (arguments[0], dtype), {}
+            copy = keywords.pop("copy", False)
+            return self._convert(arguments[0], (*arguments[1:], *keywords.values()), copy)
+        elif name in _IDENTITIES and arguments and type(arguments[0]) is Value:
+            return arguments[0]
         elif name not in RULES:
             raise Unsupported(f"it uses the operation {name!r}")
-        operands = tuple(map(self.operand, (*arguments, *keywords.values())))
-        return self.record((name, operands, tuple(keywords)))
+        given = (*arguments, *keywords.values())
+        result = self.record((name, tuple(map(self.operand, given)), tuple(keywords)))
+        if name == "detach":
+            if not result.dtype.is_floating_point:
+                return given[0]
+            self._aliases_of(given[0]).append(result)
+        return result
 
     def operand(self, given: Any) -> int:
         """The step that stands for a value, a number, a scalar tensor or an option."""
@@ -196,6 +249,7 @@ class Trace:
         if isinstance(given, Tensor):
             if given.dim() > 0 and given.numel() != 1:
                 raise Unsupported(f"it computes with a whole tensor, of shape {tuple(given.shape)}")
+            self._has_float64_scalar |= given.dtype == torch.float64
             if given.device != self.device and given.is_cpu:
                 if type(given) is Tensor and not given.requires_grad:
                     return given.item()
@@ -204,7 +258,8 @@ class Trace:
         if isinstance(given, Lookup):
             raise Unsupported(f"it computes with a tensor's slice, of shape {tuple(given.shape)}")
         if isinstance(given, torch.SymFloat):  # Dynamo keeps it symbolic only as a factor.
-            return torch.ones((), dtype=torch.float64, device=self.device) * cast(float, given)
+            one = torch.ones((), dtype=torch.float64, device=self.device)
+            return self.load(one * cast(float, given), ())
         if isinstance(given, torch.SymBool):
             return bool(given)
         if isinstance(given, numbers.Real):
@@ -257,12 +312,14 @@ class Value:
         return self.trace.call("where", (condition, self, other), {})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "step":
+            raise Unsupported("it changes a value or its detach() in place, and reads the other")
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if not callable(getattr(Tensor, name)):
             raise Unsupported(f"it reads the attribute {name!r}")
         if name in _CASTS:
-            return lambda memory_format=None: self.trace.call("cast", (self, _CASTS[name]), {})
+            return lambda memory_format=None: self.trace.cast(self, _CASTS[name])
         return lambda *arguments, **keywords: self.trace.call(name, (self, *arguments), keywords)
 
     def __pow__(self, other: Any) -> Any:
@@ -285,6 +342,9 @@ class Value:
     def __index__(self) -> NoReturn:
         raise Unsupported("it needs a value as a Python number, as a list or the math module does")
 
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise Unsupported("it gives a value to NumPy, as an array's index or otherwise")
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
@@ -300,9 +360,12 @@ class Value:
             return _index(trace, arguments[0], (None,) * arguments[0].dim(), arguments[1])
         if name == "embedding":
             return _embedding(trace, *arguments, **(keywords or {}))
+        keywords = dict(keywords or {})
         if swapped:
-            arguments = (arguments[1], arguments[0], *arguments[2:])
-        return trace.call(name, arguments, keywords or {})
+            names = ("input", "condition" if name == "where" else "other")[len(arguments) :]
+            first, second, *others = *arguments, *map(keywords.pop, names)
+            arguments = (second, first, *others)
+        return trace.call(name, arguments, keywords)
 
 
 _GETITEM, _ONLY_VALUES = Tensor.__getitem__, {Value}

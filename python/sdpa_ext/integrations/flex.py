@@ -122,6 +122,10 @@ def _serve(
             warnings.warn(f"{message}. PyTorch keeps such calls.", stacklevel=1)
         _record.add(query, key.size(-2), "flex_attention", reason=message)
         return None
+    if not direct and query.dtype != torch.float64 and trace.needs_float64():
+        reason = "a mod computes in float64, which the kernels would round to float32"
+        _record.add(query, key.size(-2), "flex_attention", reason=reason)
+        return None
 
     return_max = kernel_options.get("OUTPUT_MAX", False)
     out, lse, max_scores = attend(query, key, value, trace, blocks, return_max)
@@ -164,9 +168,6 @@ def _why_kept(
         return "it has a tensor subclass"
     if query.dtype not in _SERVED or not query.dtype == key.dtype == value.dtype:
         return "query, key and value do not share one of the dtypes that sdpa_ext serves"
-    # Dynamo passes Python's floats as float64 tensors of no dims.
-    if query.dtype != torch.float64 and any(x.dtype == torch.float64 and x.dim() for x in tensors):
-        return "a mod captures a float64 tensor, which the kernels would round to float32"
     if stock._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG:
         return "FlexAttention's debug flag asks for mods to run on real tensors"
     # With "FLASH", newer releases expect the LSE in another base.
