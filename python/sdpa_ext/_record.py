@@ -14,7 +14,7 @@ broken_routes: dict[str, str] = {}
 _NOTHING_SEEN = (
     "Attention written as products and a softmax is not seen. nn.MultiheadAttention computes it so "
     "unless need_weights=False. Jagged tensors, varlen_attn and flex_attention are seen only while "
-    "sdpa_ext is enabled."
+    "sdpa_ext is enabled, and calls in a forked process are not seen."
 )
 
 

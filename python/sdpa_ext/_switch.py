@@ -30,8 +30,8 @@ def enable(
         override: also take the calls inside PyTorch's own `sdpa_kernel` blocks, if they allow any
             fused backend.
         batch_invariant: make each row's output and LSE depend on its own query, keys and options
-            alone, bit for bit, in direct calls too. It implies `strict`, and runs the slow
-            portable kernel.
+            alone, bit for bit, in direct calls too. It implies `strict`. It is fast only on
+            Hopper in 16 bits.
     """
     _switch_for_good(_checked(backend, strict, override, batch_invariant))
 
