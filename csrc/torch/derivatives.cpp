@@ -36,6 +36,13 @@ TensorVector pull_back(const Call& call, const TensorVector& grads, c10::ArrayRe
           wants_sinks ? sinks_gradient(call, inputs, saved[kLse]) : Tensor()};
 }
 
+// The forward's output again. Only the JVP can be given the state of its dropout.
+Tensor recomputed_out(const Call& call, const Tensor& random_state) {
+  const at::NoGradGuard no_grad;
+  return call.dropout_p > 0 ? dispatch_jvp(call, {random_state, {}}).out
+                            : dispatch_forward(call).out;
+}
+
 // H u for the primals, then J u for grad_out and grad_lse.
 TensorVector hessian_product(const Derivative& derivative, c10::ArrayRef<Tensor> saved,
                              const Tangents& tangents, const Tensor& grad_out,
@@ -64,7 +71,14 @@ Call Derivative::call_of(c10::ArrayRef<Tensor> saved) const {
 
 TensorVector OfForward::operator()(const TensorVector& grads, c10::ArrayRef<Tensor> saved) const {
   if (are_absent(grads)) return TensorVector(kPrimals);
-  return pull_back(call_of(saved), grads, saved, wanted[kMaskEdge], wanted[kSinksEdge]);
+  const Call call = call_of(saved);
+  TensorVector completed;
+  if (!saved[kOut].defined()) {
+    completed = saved.vec();
+    completed[kOut] = recomputed_out(call, saved[kRandomState]);
+    saved = completed;
+  }
+  return pull_back(call, grads, saved, wanted[kMaskEdge], wanted[kSinksEdge]);
 }
 
 TensorVector OfBackward::operator()(const TensorVector& grads, c10::ArrayRef<Tensor> saved) const {

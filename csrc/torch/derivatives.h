@@ -53,6 +53,7 @@ struct Derivative {
   Call call_of(c10::ArrayRef<Tensor> saved) const;
 };
 
+// Its saved output is undefined if the program has changed that in place.
 struct OfForward : Derivative {
   static constexpr const char* kName = "SdpaExtAttentionBackward";
   static constexpr bool kSavesItsResults = true;

@@ -7,6 +7,7 @@
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "torch/derivatives.h"
+#include "torch/expansion.h"
 
 namespace sdpa_ext {
 
@@ -33,7 +34,16 @@ class AttentionNode final : public autograd::TraceableFunction {
 
   // A result must have its history first.
   void save(size_t slot, const Tensor& tensor) {
+    if (tensor.defined() && tensor.is_inference()) {  // Autograd refuses to save it as it is.
+      const Tensor copy = map_unexpanded(tensor, [](const Tensor& x) { return x.clone(); });
+      saved_[slot] = autograd::SavedVariable(copy, /*is_output=*/false);
+      return;
+    }
     saved_[slot] = autograd::SavedVariable(tensor, is_result(slot));
+    if (slot == kOut && is_result(slot)) {
+      out_version_ = tensor.unsafeGetTensorImpl()->version_counter();
+      saved_out_version_ = out_version_.current_version();
+    }
   }
 
   std::string name() const override { return Of::kName; }
@@ -46,6 +56,7 @@ class AttentionNode final : public autograd::TraceableFunction {
   // Compiled autograd keys its graphs on the options, and traces the derivative.
   void compiled_args(compiled::CompiledNodeArgs& key) const override {
     for (size_t slot = 0; slot < kSlots; ++slot) key.collect(saved_[slot], is_result(slot));
+    key.collect(out_has_changed());
     const Window& window = options_.window;
     key.collect(std::vector<int64_t>{options_.max_queries.expect_int(),
                                      options_.max_keys.expect_int(), window.left, window.right,
@@ -104,15 +115,24 @@ class AttentionNode final : public autograd::TraceableFunction {
     return Of::kSavesItsResults && (slot == kOut || slot == kLse);
   }
 
+  // PyTorch's MATH saves no output, so a program may change it in place.
+  bool out_has_changed() const {
+    return out_version_.enabled() && out_version_.current_version() != saved_out_version_;
+  }
+
   std::array<Tensor, kSlots> unpack() {
     const auto self = getptr();
     std::array<Tensor, kSlots> tensors;
-    for (size_t slot = 0; slot < kSlots; ++slot) tensors[slot] = saved_[slot].unpack(self);
+    for (size_t slot = 0; slot < kSlots; ++slot) {
+      if (slot != kOut || !out_has_changed()) tensors[slot] = saved_[slot].unpack(self);
+    }
     return tensors;
   }
 
   Call options_;  // Its tensors are in `saved_`.
   std::array<autograd::SavedVariable, kSlots> saved_;
+  c10::VariableVersion out_version_{c10::VariableVersion::DISABLED};
+  uint32_t saved_out_version_ = 0;
 };
 
 // Nodes are held by shared_ptr in older releases of PyTorch, and by intrusive_ptr in newer ones.

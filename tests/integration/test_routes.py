@@ -130,16 +130,30 @@ def test_a_jagged_gradient_goes_on_to_the_layer_before(create_graph, way):
     assert found.requires_grad == create_graph
 
 
-@pytest.mark.parametrize("changed", ["input", "constant", "output"])
-def test_a_jagged_tensor_changed_before_the_backward_is_noticed(changed):
+@pytest.mark.parametrize("changed", ["input", "constant"])
+def test_a_jagged_input_changed_before_the_backward_is_noticed(changed):
     rows = torch.randn(12, 2, 16, device=DEVICE, requires_grad=True)
     x = jagged(rows, torch.tensor([0, 5, 12], device=DEVICE), 7).sin()
     constant = x.detach().cos()
     with sdpa_ext.sdpa_kernel(strict=True), pytest.raises(RuntimeError, match="inplace"):
         out = sdpa(constant, x, x)
         with torch.no_grad():
-            {"input": x, "constant": constant, "output": out}[changed].mul_(2)
+            {"input": x, "constant": constant}[changed].mul_(2)
         out.values().sum().backward()
+
+
+def test_a_jagged_output_may_change_before_the_backward():
+    rows = torch.randn(12, 2, 16, device=DEVICE, requires_grad=True)
+
+    def gradient(change):
+        x = jagged(rows, torch.tensor([0, 5, 12], device=DEVICE), 7).sin()
+        with sdpa_ext.sdpa_kernel(strict=True):
+            out = sdpa(x, x, x)
+        with torch.no_grad():
+            change(out)
+        return torch.autograd.grad(out.values().sum(), rows)
+
+    torch.testing.assert_close(gradient(lambda out: out.mul_(2)), gradient(lambda out: None))
 
 
 def test_jagged_with_gaps_is_refused_by_name():
@@ -377,18 +391,32 @@ def test_an_expanded_bool_mask_is_never_filled_out():
     assert largest.bytes <= arguments["query"].nbytes
 
 
+@pytest.mark.parametrize("way", ["eager", "aot_eager", "inductor"])
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-def test_a_bool_mask_may_change_before_the_backward(mode):
+def test_a_bool_mask_may_change_before_the_backward(mode, way):
     def attend(attn_mask, **arguments):
         with mode():
             scratch = attn_mask.clone()
-        out = sdpa(**arguments, attn_mask=scratch)
+        out = run_as(way, sdpa)(**arguments, attn_mask=scratch)
         with mode():
             scratch.fill_(True)
         return out, None
 
     with served("forward", "backward"):
         assert_attends(attend, SMALL.but(mask=Mask("bool", "random")).arguments(DEVICE))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_function_may_change_its_bool_mask(dynamic):
+    def attend(attn_mask, **arguments):
+        scratch = attn_mask.clone()
+        out = sdpa(**arguments, attn_mask=scratch.expand(2, 4, -1, -1))
+        scratch[..., 0] = True
+        return out, None
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    with served("forward", "backward"):
+        assert_attends(compiled, SMALL.but(mask=Mask("bool", "random", "11LS")).arguments(DEVICE))
 
 
 def test_a_large_bool_mask_may_change_too():

@@ -3,6 +3,7 @@
 #include <ATen/ops/scaled_dot_product_attention_ops.h>
 
 #include "torch/chooser.h"
+#include "torch/expansion.h"
 #include "torch/record.h"
 #include "torch/routes/routes.h"
 
@@ -12,9 +13,9 @@ namespace {
 // PyTorch's backward reads its converted copy, so a program may change its mask after the call, or
 // have made it in inference mode. Ours gets a copy too.
 Tensor mask_for_backward(const Tensor& mask) {
-  if (is_tracing()) return mask;
-  const Tensor values = unexpanded(mask);
-  return values.is_same(mask) ? mask.clone() : values.clone().expand(mask.sizes());
+  return map_unexpanded(mask, [](const Tensor& values) {
+    return is_tracing() ? values.ne(false) : values.clone();  // The compiler would drop a clone.
+  });
 }
 
 template <bool kBelowAutograd>

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "torch/chooser.h"
+#include "torch/expansion.h"
 #include "torch/record.h"
 #include "torch/routes/routes.h"
 

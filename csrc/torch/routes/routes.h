@@ -33,12 +33,4 @@ inline c10::DispatchKeySet device_keys(c10::DispatchKeySet keys) {
          c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
 }
 
-// A view with size 1 in each dim that the tensor only expands.
-inline Tensor unexpanded(Tensor tensor) {
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
-  }
-  return tensor;
-}
-
 }  // namespace sdpa_ext
