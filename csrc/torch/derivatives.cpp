@@ -36,9 +36,9 @@ TensorVector pull_back(const Call& call, const TensorVector& grads, c10::ArrayRe
           wants_sinks ? sinks_gradient(call, inputs, saved[kLse]) : Tensor()};
 }
 
-// The forward's output again. Only the JVP can be given the state of its dropout.
+// The forward's output again, with a history, since the sinks' gradient is differentiated through
+// it. Only the JVP can be given the state of its dropout.
 Tensor recomputed_out(const Call& call, const Tensor& random_state) {
-  const at::NoGradGuard no_grad;
   return call.dropout_p > 0 ? dispatch_jvp(call, {random_state, {}}).out
                             : dispatch_forward(call).out;
 }

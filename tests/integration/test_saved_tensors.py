@@ -11,7 +11,7 @@ from target import DEVICE, ENTRIES, SMALL, assert_attends, served
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_ext
-from cases import FP32, Mask
+from cases import FP32, FP64, Mask
 from checking import seed_dropout
 from comparison import differentiable
 
@@ -48,6 +48,19 @@ def test_the_output_may_change_in_place(way, order, dropout):
             for add in (lambda x, y: x.add_(y), lambda x, y: x.add(y))
         )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_second_derivatives_with_sinks_follow_a_changed_output(dropout):
+    arguments = LEARNED.but(dtype=FP64, sinks=True, dropout=dropout).arguments(DEVICE)
+    found, expected = (
+        derivatives(layer, arguments, order=2)
+        for layer in (
+            lambda **given: sdpa_ext.attention(**given).add_(1),
+            lambda **given: sdpa_ext.attention(**given).add(1),
+        )
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_an_output_that_is_left_alone_is_not_computed_again():
