@@ -258,8 +258,8 @@ def test_a_model_with_sdpa_gets_its_bool_mask():
     torch.testing.assert_close(masks, [torch.ones(3, 1, 24, 24, dtype=torch.bool).tril().triu(-7)])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_mask_saved_by_a_checkpoint_under_hooks(reentrant):
+def checkpointed_gpt2(reentrant):
+    """It hands its layers the mask by position, so a checkpoint saves it."""
     from transformers import AutoModelForCausalLM, GPT2Config
 
     sdpa_ext.transformers.register()
@@ -267,8 +267,34 @@ def test_a_mask_saved_by_a_checkpoint_under_hooks(reentrant):
     config = GPT2Config(vocab_size=97, n_embd=32, n_layer=2, n_head=2, **no_dropout)
     eager, ours = twins(AutoModelForCausalLM, config, "cpu")
     ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+    return eager, ours
+
+
+HOOKS = {
+    "identity": (lambda x: x, lambda x: x),
+    "detach": (lambda x: x.detach(), lambda x: x),
+    "copy": (lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x), lambda x: x),
+    "storage": (
+        lambda x: (x.dtype, x.untyped_storage(), x.storage_offset(), x.shape, x.stride()),
+        lambda parts: torch.empty(0, dtype=parts[0]).set_(*parts[1:]),
+    ),
+}
+
+
+@pytest.mark.parametrize("hooks", HOOKS)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_mask_saved_by_a_checkpoint_under_hooks(reentrant, hooks):
+    eager, ours = checkpointed_gpt2(reentrant)
+    with torch.autograd.graph.saved_tensors_hooks(*HOOKS[hooks]):
         assert_same_step(eager, ours, batch("none", "cpu"))
+
+
+def test_the_profiler_records_shapes_beside_an_unbuilt_mask():
+    model = checkpointed_gpt2(reentrant=True)[1]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step(model, batch("none", "cpu"))
+    shapes = [event.input_shapes for event in profile.events() if event.name == "aten::addmm"]
+    assert shapes and all(len(each[1]) == len(each[2]) == 2 for each in shapes)
 
 
 def test_a_mask_read_after_a_checkpointed_layer():

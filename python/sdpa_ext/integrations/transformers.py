@@ -142,8 +142,10 @@ def _read_mask(mask: Tensor) -> tuple[Pattern, Tensor | None]:
     contents = contents_of(mask)
     if contents is None:
         return Pattern(), mask
-    if contents.may_be_edited():
+    if contents.is_needed_whole():
         return Pattern(), contents.built
+    if not torch.compiler.is_compiling():
+        contents.attended = True
     return contents.pattern, contents.allowed
 
 

@@ -25,12 +25,17 @@ class Contents:
     pattern: Pattern
     allowed: Tensor | None = None  # The whole mask as bools, if no pattern describes it.
     built: Tensor | None = None  # What the model has been shown.
+    attended: bool = False
+    # Hooks on saved tensors may have read it first, to give a checkpoint's second run a plain copy.
+    may_be_copied: bool = False
 
-    def may_be_edited(self) -> bool:
-        """A mere read must not change the call, which a checkpoint may have to repeat."""
+    def is_needed_whole(self) -> bool:
+        """A mere read, unlike an edit, must not change the call, which a checkpoint may repeat."""
         if self.built is None:
             return False
-        return torch.compiler.is_compiling() or self.built.is_inference() or self.built._version > 0
+        if self.may_be_copied or torch.compiler.is_compiling():
+            return True
+        return self.built.is_inference() or self.built._version > 0
 
     def to(self, device: torch.device) -> "Contents":
         fields, allowed = tree_map_only(
@@ -56,7 +61,7 @@ class LazyMask(Tensor):
         if (
             func in _MOVES
             and isinstance(mask := args[0], cls)
-            and not mask.contents.may_be_edited()
+            and not mask.contents.is_needed_whole()
         ):
             # generate, FSDP and device maps pass every input through these.
             probe = torch.empty(0, dtype=mask.dtype, device=mask.device)
@@ -95,8 +100,10 @@ def _lazy(filler: Tensor, shape: Sequence[int], contents: Contents) -> LazyMask:
     mask = stored.expand(shape).as_subclass(LazyMask)
     mask.contents, mask.filler = contents, filler
     if not torch.compiler.is_compiling():
-        stored.untyped_storage().sdpa_ext_contents = contents  # type: ignore[attr-defined]
-        _C.forbid_reads(stored, _READ_UNBUILT)
+        for each in (stored, filler):
+            each.untyped_storage().sdpa_ext_contents = contents  # type: ignore[attr-defined]
+        if not torch.autograd._profiler_enabled():  # It takes every input's address.
+            _C.forbid_reads(stored, _READ_UNBUILT)
     return mask
 
 
@@ -112,6 +119,8 @@ def _build(mask: LazyMask) -> Tensor:
             built = torch.where(built, zero, torch.finfo(mask.dtype).min)
         contents.built = built
         if not torch.compiler.is_compiling():
+            hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+            contents.may_be_copied = hooks is not None and not contents.attended
             with torch._C.DisableTorchFunctionSubclass():
                 mask.data = built  # For an alias that loses the class: see `contents_of`.
     return contents.built
