@@ -55,6 +55,7 @@ d.bool(); d.to(s.dtype) / 2; q.type_as(s); s.to(s.device); s + s.new_ones(())
 (k / 2).to(int); k.to(bool) * s; (s * 2).to("cpu", dtype=int); k.to(float) / 2; s.to(k, copy=True)
 torch.rsub(s, other=k); torch.rsub(input=s, other=k); c.scalar.where(condition=d > 0, other=s)
 torch.div(k * 0.1, 0.1, rounding_mode="trunc"); d // math.inf; d // -math.inf; s // -0.75
+((k + 1) // 0.0).isinf()
 k.float(memory_format=torch.preserve_format); d.clamp_(min=0)
 s * s.is_floating_point() + k.is_floating_point(); (s * 2).add_(k).mul_(s).masked_fill_(d < 0, 1)
 torch.special.expit(s); F.softsign(s); torch.full_like(d, 2.5)

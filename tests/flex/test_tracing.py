@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
 import sdpa_ext
+from sdpa_ext.flex.lowering import needs_float64
 from sdpa_ext.flex.tracing import Trace
 
 QUERY, KEY, VALUE = torch.randn(3, 2, 2, 12, 8, generator=torch.Generator().manual_seed(0))
@@ -95,7 +96,7 @@ def changes_what_a_cast_returned_as_it_was(s, b, h, q, k):
 
 
 def changes_a_copy(s, b, h, q, k):
-    for copy in (s.clone(), s.double(), s.to(s.dtype, copy=True)):
+    for copy in (s.clone(), s.double(), s.to(s.dtype, copy=True), s.to(s.dtype, False, True)):
         copy *= 3
     return s
 
@@ -342,6 +343,30 @@ def test_higher_derivatives_are_refused():
     (gradient,) = torch.autograd.grad(out.sum(), query, create_graph=True)
     with pytest.raises(RuntimeError, match="not implemented"):
         gradient.sum().backward()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "expression, needed",
+    [
+        ("times[k] - start", True),
+        ("times[k] // 2 > start", True),
+        ("(times[k] + q).double()", True),
+        ("times.double()[k]", True),
+        ("times[k] - 1.7e9", False),
+        ("s * start + (times[q] == times[k])", False),
+        ("times.float()[times[k]] * start", False),
+        ("(q - k).double() * start", False),
+    ],
+)
+def test_float64_is_needed_where_it_meets_a_table(expression, needed, device):
+    """On any device but the CPU, a scalar that is there becomes a number."""
+    names = {"times": torch.arange(12, device=device), "start": torch.tensor(1.7e9).double()}
+
+    def mod(s, b, h, q, k):
+        return eval(expression, names | locals())
+
+    assert needs_float64(tuple(Trace(mod, None, QUERY.to(device)).steps)) == needed
 
 
 def test_forward_mode_and_transforms_are_refused_by_name():

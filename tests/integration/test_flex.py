@@ -260,7 +260,9 @@ def test_numbers_are_not_taken_for_float64(compiled):
     def attend(gain):
         return [
             flex_attention(*inputs, lambda s, b, h, q, k: s + gain * documents[k]),
-            flex_attention(*inputs, lambda s, b, h, q, k: s * root + (k - q) / 8),
+            flex_attention(
+                *inputs, lambda s, b, h, q, k: s / root + (documents[q] == documents[k])
+            ),
         ]
 
     if compiled:

@@ -42,6 +42,31 @@ def dtype_of_last(steps: tuple[Step, ...]) -> torch.dtype:
     return _lower(Program(), steps)[-1].dtype
 
 
+@functools.lru_cache(maxsize=4096)
+def needs_float64(steps: tuple[Step, ...]) -> bool:
+    """Whether PyTorch keeps more of a table's digits than float32 has, as of a timestamp's.
+
+    Float64 alone says little: Dynamo makes such a scalar of each of NumPy's constants.
+    """
+    dtypes = [getattr(each, "dtype", None) for each in _lower(Program(), steps)]
+    from_wide_table: set[int] = set()
+    for index, step in enumerate(steps):
+        match step:
+            case ("#tensor", torch.float64, rank) if rank > 0:
+                return True
+            case ("#load", _, _):
+                derived = True
+            case (_, tuple(operands), _):
+                derived = not from_wide_table.isdisjoint(operands)
+                if derived and torch.float64 in (dtypes[each] for each in (index, *operands)):
+                    return True
+            case _:
+                continue
+        if derived and dtypes[index] in (torch.int32, torch.int64):
+            from_wide_table.add(index)
+    return False
+
+
 def _lower(program: Program, steps: tuple[Step, ...]) -> list[Any]:
     results: list[Any] = []
     result: Any

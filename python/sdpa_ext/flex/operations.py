@@ -59,7 +59,8 @@ def _floor_divide(input: Term, other: Term) -> Term:
     if promoted(input, other).is_floating_point:
         rest = _fmod(input, other)
         overshoots = select(other < 0, rest > 0, rest < 0)
-        return _round((input - rest) / other) - overshoots
+        whole = _round((input - rest) / other) - overshoots
+        return select(compare("eq", other, 0), _round(input / other), whole)
     return arithmetic("floor_div", input, other)
 
 

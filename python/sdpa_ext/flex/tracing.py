@@ -62,7 +62,6 @@ class Trace:
     __slots__ = (
         "_aliases",
         "_grad",
-        "_has_float64_scalar",
         "_known",
         "captured",
         "device",
@@ -90,7 +89,6 @@ class Trace:
         self.reals: list[float] = []
         self._known: dict[int, tuple[int, Tensor]] = {}
         self._aliases: list[list[Value]] = []  # Each is a value and what detach() made of it.
-        self._has_float64_scalar = False
         self._grad = torch.is_grad_enabled()
 
         score, visible, first_of_mask = 0, None, None
@@ -118,14 +116,6 @@ class Trace:
             if isinstance(error, UnsupportedStep):
                 del mods["mask_mod" if error.step < first_of_mask else "score_mod"]
             raise _naming(mods, error) from None
-
-    def needs_float64(self) -> bool:
-        """Whether PyTorch would keep digits that float32 cannot, as those of a timestamp."""
-        # NumPy's constants are such scalars, and are harmless beside scores and positions.
-        wide = (torch.float64, *(torch.int32, torch.int64) * self._has_float64_scalar)
-        return ("#option", torch.float64) in self.steps or any(
-            tensor.dtype in wide and tensor.dim() > 0 for tensor in self.captured
-        )
 
     def record(self, step: Step) -> Value:
         steps = self.steps
@@ -190,7 +180,8 @@ class Trace:
             if power in (2, 3):
                 name, arguments = "square" if power == 2 else "cube", arguments[:1]
         elif name in ("to", "type", "type_as"):
-            copy = keywords.pop("copy", False)
+            flags = [each for each in arguments if type(each) is bool]  # non_blocking, then copy.
+            copy = keywords.pop("copy", any(flags[1:]))
             return self._convert(arguments[0], (*arguments[1:], *keywords.values()), copy)
         elif name in _IDENTITIES and arguments and type(arguments[0]) is Value:
             return arguments[0]
@@ -249,17 +240,18 @@ class Trace:
         if isinstance(given, Tensor):
             if given.dim() > 0 and given.numel() != 1:
                 raise Unsupported(f"it computes with a whole tensor, of shape {tuple(given.shape)}")
-            self._has_float64_scalar |= given.dtype == torch.float64
             if given.device != self.device and given.is_cpu:
                 if type(given) is Tensor and not given.requires_grad:
-                    return given.item()
+                    number = given.item()
+                    is_wide = given.dtype == torch.float64
+                    return self.cast(number, given.dtype, copy=True) if is_wide else number
                 given = given.to(self.device)
             return self.load(given, (0,) * given.dim())
         if isinstance(given, Lookup):
             raise Unsupported(f"it computes with a tensor's slice, of shape {tuple(given.shape)}")
         if isinstance(given, torch.SymFloat):  # Dynamo keeps it symbolic only as a factor.
             one = torch.ones((), dtype=torch.float64, device=self.device)
-            return self.load(one * cast(float, given), ())
+            return self.cast(self.load(one * cast(float, given), ()), torch.float32, copy=True)
         if isinstance(given, torch.SymBool):
             return bool(given)
         if isinstance(given, numbers.Real):

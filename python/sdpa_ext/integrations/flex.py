@@ -23,6 +23,7 @@ from torch.nn.attention import flex_attention as stock
 from .. import _C, _record, _setting
 from ..flex import block_mask
 from ..flex.attention import DIRECT, attend
+from ..flex.lowering import needs_float64
 from ..flex.program import Unsupported
 from ..flex.tracing import Mod, Trace
 from .routes import replace
@@ -122,7 +123,7 @@ def _serve(
             warnings.warn(f"{message}. PyTorch keeps such calls.", stacklevel=1)
         _record.add(query, key.size(-2), "flex_attention", reason=message)
         return None
-    if not direct and query.dtype != torch.float64 and trace.needs_float64():
+    if not direct and query.dtype != torch.float64 and needs_float64(tuple(trace.steps)):
         reason = "a mod computes in float64, which the kernels would round to float32"
         _record.add(query, key.size(-2), "flex_attention", reason=reason)
         return None
