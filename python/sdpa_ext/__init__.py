@@ -7,7 +7,7 @@ from . import _torch_version  # noqa: F401
 
 # isort: split
 
-from . import _C, _vmap, privateuse1  # noqa: F401
+from . import _C, _overrideable, _vmap, privateuse1  # noqa: F401
 from ._attention import attention, varlen_attention
 from ._decomposition import decomposition_table
 from ._explain import explain

@@ -2,7 +2,7 @@
 
 import warnings
 
-from . import _C
+from . import _C, _overrideable
 
 __all__ = ["register"]
 
@@ -25,3 +25,4 @@ def register(*, override: bool = False) -> None:
         )
         return
     _C.register_privateuse1()
+    _overrideable.served_keys.add("PrivateUse1")

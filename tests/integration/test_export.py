@@ -14,6 +14,7 @@ from target import (
     served,
     start_python,
 )
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim, export
 
 import sdpa_ext
@@ -116,6 +117,46 @@ def test_a_program_that_holds_the_private_op_decomposes(entry):
         assert_attends(as_function(program), arguments)
     with runs():
         assert_attends(as_function(decomposed(program)), arguments)
+
+
+class Rolled(torch.nn.Module):
+    """How it decomposes depends on the output's shape."""
+
+    def forward(self, query, key):
+        return F.scaled_dot_product_attention(query, key, key).roll(1, -2).roll(1, 0)
+
+
+every_rank = pytest.mark.parametrize(
+    "of_query, of_key",
+    [((), ()), ((2,), (2,)), ((2, 4), (2, 4)), ((1, 4), (2, 4)), ((2, 4, 5), (2, 4, 5))],
+    ids=str,
+)
+
+
+def rows(batch, length):
+    return noise_like(torch.empty(*batch, length, 8, device=DEVICE))
+
+
+@every_rank
+@pytest.mark.parametrize("ours", [False, True])
+def test_sdpa_of_any_rank_decomposes_and_is_saved(of_query, of_key, ours, tmp_path):
+    dims = {len(of_query): Dim("length", max=512)}, None
+    with sdpa_ext.sdpa_kernel(strict=True):
+        program = export(Rolled(), (rows(of_query, 5), rows(of_key, 7)), dynamic_shapes=dims)
+        program = decomposed(program) if ours else program.run_decompositions()
+    torch.export.save(program, tmp_path / "rolled.pt2")
+    inputs = rows(of_query, 9), rows(of_key, 7)
+    with runs() if ours else runs("forward"):
+        found = torch.export.load(tmp_path / "rolled.pt2").module()(*inputs)
+    torch.testing.assert_close(found, Rolled()(*inputs))
+
+
+@every_rank
+def test_fake_sdpa_in_inference_mode_has_the_real_shape(of_query, of_key):
+    inputs = rows(of_query, 5), rows(of_key, 7)
+    with sdpa_ext.sdpa_kernel(strict=True), torch.inference_mode(), FakeTensorMode() as mode:
+        fake = Rolled()(*map(mode.from_tensor, inputs))
+    assert fake.shape == Rolled()(*inputs).shape
 
 
 def test_the_overrideable_op_decomposes_in_inference_mode():
