@@ -41,6 +41,16 @@ def _is_understood(mask_class: type) -> bool:
     return True
 
 
+def _refuse_learned(scale: Any, softcap: Any) -> None:
+    """The ops would take such a tensor's value, and give it no gradient."""
+    for name, given in (("scale", scale), ("softcap", softcap)):
+        if isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                f"sdpa_ext: {name} has no gradient, but requires one; use flex_attention, "
+                "or multiply the query by a learned scale"
+            )
+
+
 def _number(bound: int | Tensor) -> int:
     return bound.item() if isinstance(bound, Tensor) else bound  # type: ignore[return-value]
 
@@ -83,6 +93,7 @@ def attention(
         The output, or `(output, lse)`. Both are differentiable.
     """
     check_backend(backend)
+    _refuse_learned(scale, softcap)
     if attn_mask is not None and type(attn_mask) is not Tensor:
         check_mask_class(attn_mask)
     ops = torch.ops.sdpa_ext
@@ -142,6 +153,7 @@ def varlen_attention(
     in row `i`, and `cu_seq_k` is None. Such a call has no gradient.
     """
     check_backend(backend)
+    _refuse_learned(scale, softcap)
     max_q, max_k = _number(max_q), _number(max_k)
     places = cu_seq_k if block_table is None else block_table
     if places is None or (cu_seq_k is not None and block_table is not None):
