@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuning_table import COMPACT, DTYPES, EFFICIENT_KERNELS, SM80_KERNELS, TINY, Row, read_rows
+from tuning_table import (
+    COMPACT,
+    DTYPES,
+    EFFICIENT_KERNELS,
+    SM80_KERNELS,
+    TINY,
+    Row,
+    read_rows,
+    shadowed,
+)
 
 CSRC = Path(__file__).parents[1] / "csrc"
 # The C++ type, and the member of DType.
@@ -296,6 +306,8 @@ def main() -> None:
     flash = [row for row in rows if row.key.architecture == "sm90"]
     if options.flash and not flash:
         raise SystemExit(f"{options.flash} has no row for sm90")
+    for row in shadowed(flash):  # A tuning build runs such rows by their index.
+        print(f"{options.flash}: an earlier row has this key, and wins: {row}", file=sys.stderr)
     for name, text in generate(flash, others, options.folder).items():
         path = options.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -122,7 +122,7 @@ def parse_row(line: str) -> Row | None:
         raise ValueError(f"a setting is written name=number: {line.strip()}")
     architecture, dtype, kernel, variant, head_dim, value_dim, kind, *settings = words
     # A build passes over the rows of other architectures, so a misspelt one would be lost.
-    if not re.fullmatch(r"sm(90|(?!90)\d+[af]?)", architecture):
+    if not re.fullmatch(r"sm(90|(?!90)\d\d+[af]?)", architecture):
         raise ValueError(f"{architecture!r} is not an architecture like sm90 in: {line.strip()}")
     key = Key(architecture, dtype, kernel, variant, int(head_dim), int(value_dim), kind)
     pairs = (word.split("=") for word in settings)
@@ -146,7 +146,20 @@ def parse_row(line: str) -> Row | None:
         raise ValueError(f"only a 16-bit bias or dropout row has early_mask: {line.strip()}")
     if is_flash and dtype == "fp32" and (fault := _float32_fault(row)):
         raise ValueError(f"a float32 row {fault}: {line.strip()}")
-    return row
+    traits = sorted(set(row.key.traits), key=[*TRAITS, COMPACT].index)
+    return replace(row, key=replace(row.key, kind="+".join(traits) or "any"))
+
+
+def shadowed(rows: list[Row]) -> list[Row]:
+    """The rows that no call chooses, because earlier ones have their keys for all their dtypes."""
+    seen: set[Key] = set()
+    found = []
+    for row in rows:
+        keys = {replace(row.key, dtype=dtype) for dtype in DTYPES[row.key.dtype]}
+        if keys <= seen:
+            found.append(row)
+        seen |= keys
+    return found
 
 
 def _float32_fault(row: Row) -> str | None:

@@ -90,7 +90,7 @@ def test_a_table_saved_by_a_windows_editor_reads_the_same(tmp_path):
         ("sm90 fp32 split_backward plain 64 64 any dq_keys=64", "dq_in_registers=0"),
         *(
             (f"{x} half forward plain 64 64 any", "architecture")
-            for x in ("SM90", "sm_90", "sm90a")
+            for x in ("SM90", "sm_90", "sm90a", "sm9")
         ),
     ],
 )
@@ -119,6 +119,20 @@ def test_a_table_with_no_row_to_build_stops_the_build(tmp_path):
         [*GENERATOR, tmp_path, "--flash", tmp_path / "mine.txt"], capture_output=True, text=True
     )
     assert process.returncode == 1 and "mine.txt has no row for sm90" in process.stderr
+
+
+def test_a_row_that_no_call_can_choose_is_named(tmp_path):
+    rows = [
+        "half forward plain 64 64 short+causal",
+        "bf16 forward plain 64 64 causal+short keys=64",
+    ]
+    (tmp_path / "mine.txt").write_text("".join(f"sm90 {each}\n" for each in rows))
+    process = subprocess.run(
+        [*GENERATOR, tmp_path, "--flash", tmp_path / "mine.txt"], capture_output=True, text=True
+    )
+    (warning,) = process.stderr.splitlines()
+    assert process.returncode == 0 and "an earlier row has this key" in warning
+    assert warning.endswith("keys=64")
 
 
 def test_merging_changes_only_the_chosen_rows():
