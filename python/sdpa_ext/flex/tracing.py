@@ -165,8 +165,10 @@ class Trace:
             elif isinstance(option, type) and option in _PYTHON_DTYPES:
                 dtype = _PYTHON_DTYPES[option]
             elif isinstance(option, str):
-                if "." in option:  # Such as "torch.LongTensor". Any other string is a device.
-                    raise Unsupported(f"it converts a value to {option!r}")
+                try:
+                    torch.device(option)
+                except RuntimeError:  # Such as "torch.LongTensor".
+                    raise Unsupported(f"it converts a value to {option!r}") from None
             elif not isinstance(option, (*_OPTIONS, int)):
                 raise Unsupported(f"it converts a value to {option!r}")
         return self.cast(given, dtype, copy)
