@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _paged
+from ._index_checks import read_bound
 from ._trace_time import at_trace_time
 
 Backend = Literal["auto", "flash", "efficient"]
@@ -49,10 +50,6 @@ def _refuse_learned(scale: Any, softcap: Any) -> None:
                 f"sdpa_ext: {name} has no gradient, but requires one; use flex_attention, "
                 "or multiply the query by a learned scale"
             )
-
-
-def _number(bound: int | Tensor) -> int:
-    return bound.item() if isinstance(bound, Tensor) else bound  # type: ignore[return-value]
 
 
 def attention(
@@ -154,7 +151,7 @@ def varlen_attention(
     """
     check_backend(backend)
     _refuse_learned(scale, softcap)
-    max_q, max_k = _number(max_q), _number(max_k)
+    max_q, max_k = read_bound(max_q), read_bound(max_k)
     places = cu_seq_k if block_table is None else block_table
     if places is None or (cu_seq_k is not None and block_table is not None):
         raise ValueError("sdpa_ext: give either cu_seq_k or block_table, and None for the other")

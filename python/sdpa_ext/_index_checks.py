@@ -30,6 +30,10 @@ def check_indices(name: str, tensor: Tensor, rows: Tensor, shape: tuple[int, ...
         )
 
 
+def read_bound(bound: int | Tensor) -> int:
+    return bound.item() if isinstance(bound, Tensor) else bound  # type: ignore[return-value]
+
+
 def check_bound(name: str, bound: Any) -> None:
     if not isinstance(bound, (int, Integral, torch.SymInt)):
         raise TypeError(f"sdpa_ext: {name} must be an int, but is a {type(bound).__name__}")

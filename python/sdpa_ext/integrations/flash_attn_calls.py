@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention, varlen_attention
-from .._index_checks import check_bound, check_indices, count_sequences, require
+from .._index_checks import check_bound, check_indices, count_sequences, read_bound, require
 from .._paged import check_cache
 
 DENSE = ("batch", "length", "heads", "dim")
@@ -125,8 +125,9 @@ def ragged(
     # One call for each sequence. Splitting, unlike slicing, builds each gradient once.
     if len(v) != len(k):
         refuse_shape("v", v, f"{len(k)} long, as k is")
-    before, *queries, after = _split(q, "q", offsets_q, longest_q)
-    keys, values = (_split(x, "k", offsets_k, longest_k)[1:-1] for x in (k, v))
+    before, *queries, after = q.split(_pieces(len(q), "q", offsets_q, longest_q))
+    of_keys = _pieces(len(k), "k", offsets_k, longest_k)
+    keys, values = (x.split(of_keys)[1:-1] for x in (k, v))
     outs = [
         dense(query[None], key[None], value[None], own_slopes, options).squeeze(0)
         for query, key, value, own_slopes in zip(queries, keys, values, slopes, strict=True)
@@ -135,22 +136,21 @@ def ragged(
     return torch.cat([first, *outs, last])
 
 
-def _split(packed: Tensor, side: str, offsets: Tensor, longest: int | Tensor) -> tuple[Tensor, ...]:
-    """The rows before the first sequence, each sequence's, and those after the last."""
-    edges = [0, *offsets.tolist(), len(packed)]
+def _pieces(rows: int, side: str, offsets: Tensor, longest: int | Tensor) -> list[int]:
+    """How many rows lie before the first sequence, in each sequence, and after the last."""
+    edges = [0, *offsets.tolist(), rows]
     lengths = [end - start for start, end in zip(edges, edges[1:], strict=False)]
     if min(lengths) < 0:
         raise ValueError(
-            f"sdpa_ext.flash_attn: cu_seqlens_{side} must rise, from 0 or more to at most "
-            f"{len(packed)}"
+            f"sdpa_ext.flash_attn: cu_seqlens_{side} must rise, from 0 or more to at most {rows}"
         )
-    bound = longest.item() if isinstance(longest, Tensor) else longest
+    bound = read_bound(longest)
     check_bound(f"max_seqlen_{side}", bound)
     if (length := max(lengths[1:-1])) > bound:
         raise ValueError(
             f"sdpa_ext.flash_attn: max_seqlen_{side} is {bound}, but a sequence is {length} long"
         )
-    return packed.split(lengths)
+    return lengths
 
 
 def paged(

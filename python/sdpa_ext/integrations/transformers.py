@@ -95,9 +95,9 @@ def _attention(
             raise ValueError("sdpa_ext: give both cu_seq_lens_q and cu_seq_lens_k, or neither")
         if queries != keys:
             refuse_argument(module, "cu_seq_lens_q", f" with {queries} queries and {keys} keys")
-        offsets_q = _checked_offsets("cu_seq_lens_q", cu_seq_lens_q, query)
-        offsets_k = _checked_offsets("cu_seq_lens_k", cu_seq_lens_k, query)
-        check_indices("cu_seq_lens_k", offsets_k, key, tuple(offsets_q.shape))
+        sequences = count_sequences("cu_seq_lens_q", cu_seq_lens_q)
+        offsets_q = _checked_offsets("cu_seq_lens_q", cu_seq_lens_q, sequences, query)
+        offsets_k = _checked_offsets("cu_seq_lens_k", cu_seq_lens_k, sequences, query)
         # A mask's diagonal is its row's, and the ragged kernel's is each sequence's own.
         has_diagonal = pattern.is_causal or getattr(module, "is_causal", False) or sliding_window
         if has_diagonal and cu_seq_lens_q.is_cpu and cu_seq_lens_k.is_cpu:
@@ -153,9 +153,9 @@ def _is_layers_own(mask: Tensor | None) -> bool:
     return mask is not None and mask.is_floating_point() and contents_of(mask) is None
 
 
-def _checked_offsets(name: str, offsets: Tensor, query: Tensor) -> Tensor:
+def _checked_offsets(name: str, offsets: Tensor, sequences: int, query: Tensor) -> Tensor:
     """On the query's device. The kernel would give 0 for a row that they leave out."""
-    check_indices(name, offsets, offsets, (count_sequences(name, offsets) + 1,))
+    check_indices(name, offsets, offsets, (sequences + 1,))  # They may be on any device.
     if offsets.is_cpu:
         starts = torch.arange(query.size(0), device=offsets.device) * query.size(2)
         rule = (
