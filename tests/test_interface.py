@@ -237,8 +237,6 @@ def zeros(*shape, **options):
         ({"sinks": zeros(3)}, r"sinks must have one value for each head.*\[3\]"),
         ({"alibi_slopes": zeros(4, dtype=torch.int64)}, "alibi_slopes.*floating-point"),
         ({"alibi_slopes": zeros(4, requires_grad=True)}, "alibi_slopes has no gradient"),
-        ({"scale": torch.ones((), requires_grad=True)}, "scale has no gradient"),
-        ({"softcap": torch.ones((), requires_grad=True)}, "softcap has no gradient"),
         ({"key_lengths": zeros(2)}, "key_lengths must have dtype int32 or int64"),
         ({"key_lengths": zeros(3, dtype=torch.int32)}, "key_lengths must have one value"),
         ({"backend": "fast"}, "backend must be.*'fast'"),
@@ -246,8 +244,14 @@ def zeros(*shape, **options):
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
 def test_a_bad_argument_is_named(mistake, message):
-    with assert_launches(), pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+    with assert_launches(), pytest.raises((RuntimeError, ValueError), match=message):
         sdpa_ext.attention(**SMALL.arguments("cpu") | mistake)
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_a_number_that_requires_a_gradient_is_refused(name):
+    with assert_launches(), pytest.raises(TypeError, match=f"{name} has no gradient"):
+        sdpa_ext.attention(**SMALL.arguments("cpu") | {name: torch.ones((), requires_grad=True)})
 
 
 @pytest.mark.parametrize(
