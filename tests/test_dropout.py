@@ -95,6 +95,20 @@ def test_every_kernel_draws_the_same_mask(kernel, queries):
         assert torch.equal(drawn, drawn_mask(PORTABLE, arguments))
 
 
+@on(*CUDA_KERNELS)
+@pytest.mark.parametrize("seed", [0, 7, 2**63 + 12345])
+def test_the_generator_gives_what_it_would_to_randint(kernel, seed):
+    """Calls with tangents, and those on the portable kernel, draw that way."""
+    rows = BASE.arguments(kernel.device)["query"].detach()
+    call = (rows, rows, rows, *[None] * 6, 0, 0, 0.5, None, 0.0, -1, -1, False, kernel.backend)
+    torch.manual_seed(seed)
+    drawn = [torch.ops.sdpa_ext._forward(*call)[3] for _ in range(3)]
+    after = torch.cuda.get_rng_state()
+    torch.manual_seed(seed)
+    assert all(torch.equal(x, torch.randint(2**63 - 1, (2,), device="cuda")) for x in drawn)
+    assert torch.equal(torch.cuda.get_rng_state(), after)
+
+
 @on(*CUDA_KERNELS, PORTABLE)
 def test_each_graph_replay_draws_a_new_mask(kernel, route):
     arguments = BASE.but(dtype=torch.float16).arguments(kernel.device)

@@ -34,11 +34,17 @@ Plan plan_for(const Operands& operands, Family family, Direction direction) {
   return plan;
 }
 
-void launch_forward(const Operands& operands, Family family, const OutputTensors& outputs) {
+// On the device, so that each replay of a CUDA graph draws anew.
+void draw(Tensor random_state) { at::randint_out(random_state, INT64_MAX, {2}); }
+
+void launch_forward(const Operands& operands, Family family, const OutputTensors& outputs,
+                    bool draws) {
   const Plan plan = plan_for(operands, family, Direction::Forward);
   Kernel kernel = plan.selection.kernel;
   if (kernel != Kernel::Portable) {
-    kernel = gpu::forward(kernel, operands, plan.problem, plan.hardware, outputs);
+    kernel = gpu::forward(kernel, operands, plan.problem, plan.hardware, outputs, draws);
+  } else if (draws) {
+    draw(operands.random_state);
   }
   if (kernel == Kernel::Portable) portable::forward(with_pages_gathered(operands), outputs);
   ++probes.launches(kernel, Direction::Forward);
@@ -134,7 +140,7 @@ void run_backward_in_slices(const Call& call, const Shape& shape, const Problem&
 }  // namespace
 
 void run_forward(const Call& call, const Shape& shape, const Problem& problem,
-                 const ForwardResults& results, const Tangents* tangents) {
+                 const ForwardResults& results, const Tangents* tangents, bool draws) {
   if (!has_queries(problem)) {  // A ragged batch may still have rows that no sequence covers.
     results.out.zero_();
     results.lse.fill_(-INFINITY);
@@ -170,7 +176,7 @@ void run_forward(const Call& call, const Shape& shape, const Problem& problem,
     tangents->fused ? gpu::jvp(operands, outputs, all) : portable::forward(operands, outputs, &all);
     tangent_out.finish();
   } else {
-    launch_forward(operands, call.family, outputs);
+    launch_forward(operands, call.family, outputs, draws);
   }
   out.finish();
 }
@@ -228,9 +234,10 @@ ForwardResults execute_forward(const Call& call) {
   const c10::OptionalDeviceGuard on_device(call.query.device());
   ForwardResults results = allocate_results(call, shape);
   for (const Tensor* result : {&results.out, &results.lse, &results.statistics}) poisoned(*result);
-  // Drawn on the device, so that each replay of a CUDA graph draws anew.
-  if (call.dropout_p > 0) at::randint_out(results.random_state, INT64_MAX, {2});
-  run_forward(call, shape, problem, results);
+  const bool kernel_draws =
+      problem.has_dropout() && has_queries(problem) && !needs_slices(call, shape, nullptr);
+  if (call.dropout_p > 0 && !kernel_draws) draw(results.random_state);
+  run_forward(call, shape, problem, results, nullptr, kernel_draws);
   if (Recording::any_is_active()) record_served(call);
   return results;
 }

@@ -9,9 +9,9 @@ ForwardResults execute_forward(const Call&);
 BackwardResults execute_backward(const Call&, const BackwardInputs&);
 
 // The same on checked arguments, into allocated results. portable/attention.h says what a kernel
-// does with tangents.
+// does with tangents. A forward reads the results' random state, unless it `draws` it.
 void run_forward(const Call&, const Shape&, const Problem&, const ForwardResults&,
-                 const Tangents* = nullptr);
+                 const Tangents* = nullptr, bool draws = false);
 BackwardResults run_backward(const Call&, const Shape&, const Problem&, const BackwardInputs&,
                              const Tangents* = nullptr);
 

@@ -9,6 +9,7 @@
 #include "torch/results.h"
 
 #ifdef SDPA_EXT_WITH_CUDA
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -16,6 +17,7 @@
 
 #include <mutex>
 
+#include "launch/random_state.h"
 #include "launch/rows.h"
 #include "launch/user_mod.h"
 #endif
@@ -167,6 +169,16 @@ Hardware read_hardware(int device) {
   return hardware;
 }
 
+// Advances the device's default generator by one draw.
+cuda::GeneratorPlace take_generator_place(at::Device device) {
+  at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device.index());
+  const std::lock_guard lock(generator.mutex());
+  const at::PhiloxCudaState state =
+      generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(cuda::GeneratorPlace::kWordsTaken);
+  if (!state.captured_) return {state.seed_.val, state.offset_.val};
+  return {0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr};
+}
+
 // Our tensor maps overlap and wrap round the address space, which no driver promises to accept.
 // Returns the flash kernel if it ran, or else the one that must run in its place.
 template <class Run>
@@ -269,11 +281,15 @@ Hardware hardware_of(at::Device device) {
 }
 
 Kernel forward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
-               const OutputTensors& tensors) {
+               const OutputTensors& tensors, bool draws) {
   Launch launch(operands, problem, hardware);
   const Outputs outputs{launch.write(tensors.out, problem.value_dim),
                         static_cast<float*>(address_of(tensors.lse)),
                         static_cast<RowStatistics*>(address_of(tensors.statistics))};
+  if (draws) {
+    cuda::draw_random_state(take_generator_place(operands.query.device()),
+                            operands.random_state.mutable_data_ptr<int64_t>(), launch);
+  }
 #ifdef SDPA_EXT_WITH_FLASH
   if (kernel == Kernel::Flash) {
     kernel = flash_or_else([&] { cuda::flash_forward(problem, outputs, launch); });
@@ -324,7 +340,7 @@ bool is_capturing(at::Device device) { return device.is_cuda(); }
 // Without the CUDA runtime a GPU cannot be asked, and is taken for one that a rebuild would serve.
 Hardware hardware_of(at::Device device) { return {device.is_cuda() ? 80 : 0}; }
 
-Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&) {
+Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&, bool) {
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
 }
 
