@@ -102,8 +102,12 @@ def test_finite_fills_in_a_call_large_enough_to_skip_them(kernel, dtype, fill, p
 
 
 @on(*CUDA_KERNELS)
-@pytest.mark.parametrize("padded", [slice(0, 768), slice(1280, None)], ids=["left", "right"])
-@pytest.mark.parametrize("cause", ["large_padding", "small_others"])
+@pytest.mark.parametrize(
+    "padded",
+    [slice(0, 768), slice(1280, None), slice(0, 750), slice(1290, None), slice(40, None)],
+    ids=lambda keys: f"{keys.start}-{keys.stop}",
+)
+@pytest.mark.parametrize("cause", ["large_padding", "small_others", "large_queries"])
 def test_padding_with_a_finite_fill_can_win(kernel, padded, cause):
     """Under a mask that all queries share, the bound on the scores reads only some of the keys."""
     arguments = without_gradients(Case(BF16, 256, 2048, 2048, heads=5).arguments("cuda"))
@@ -116,8 +120,10 @@ def test_padding_with_a_finite_fill_can_win(kernel, padded, cause):
     is_padding = mask[1, 0, 0] != 0
     if cause == "large_padding":
         key[1, 4, is_padding.nonzero()[300], 0] = 2**14
-    else:
+    elif cause == "small_others":
         key[1, 4, ~is_padding, 0] = -(2**14)
+    else:
+        query[1, 4, :, 0], key[1, 4, is_padding.nonzero()[300], 0] = 2**14, 16
     out = check(kernel, arguments | {"attn_mask": mask})["out"]
     unpadded = kernel.attend(arguments | {"attn_mask": mask == 0})[0]
     assert (out[1, 4] - unpadded[1, 4]).abs().amax(-1).min() > 0.01

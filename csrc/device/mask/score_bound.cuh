@@ -31,15 +31,21 @@ SDPA_DEVICE float sum_of_squares(uint4 vector) {
   return sum;
 }
 
-// Where all queries see the same keys, one ordinary key is enough to outweigh the skipped ones. So
-// of a run of full mask blocks, only the first needs the bound.
-SDPA_DEVICE bool keys_need_bound(const Scan& scan, int batch, int column) {
-  const Problem& problem = scan.problem;
-  if (problem.mask.query_stride != 0 || problem.window.bounded() || scan.plan.heads > 1)
-    return true;
-  const uint8_t* entry =
-      scan.entries + (scan.plan.batches > 1 ? batch : 0) * int64_t{scan.plan.columns} + column;
-  return column == 0 || (entry[-1] != kFull) | (entry[0] != kFull);
+// How many of the first rows under a mask block need the bound. Queries do only if their band
+// relied on it. Where all see the same keys, one ordinary key is enough to outweigh the skipped
+// ones: the first of a run of full mask blocks serves for the run, and for a partial one after it.
+SDPA_DEVICE int rows_to_check(const Scan& scan, bool of_keys, int batch, int side) {
+  constexpr int kAll = BlockMap::kScannedSide;
+  const ScanPlan& plan = scan.plan;
+  const bool rows_differ = scan.problem.mask.query_stride != 0 || scan.problem.window.bounded();
+  if (plan.heads > 1 || (of_keys && rows_differ)) return kAll;
+  const int64_t band =
+      int64_t{plan.batches > 1 ? batch : 0} * plan.bands + (rows_differ ? side : 0);
+  if (!of_keys) return scan.relied_on[band] != 0 ? kAll : 0;
+  const uint8_t* entry = scan.entries + band * plan.columns + side;
+  const uint8_t own = entry[0], before = side > 0 ? entry[-1] : kEmpty;
+  if (scan.relied_on[band] == 0 || (own != kEmpty && before == kFull)) return 0;
+  return own == kFull ? 1 : kAll;
 }
 
 // Whether a row in this thread's share of the queries or keys breaks the bound, or holds a NaN. Two
@@ -60,10 +66,12 @@ SDPA_DEVICE bool has_large_row(const Scan& scan, bool of_keys, float widest_spre
   bool found = false;
   for (; part < parts; part += gridDim.x) {
     const int batch = part / groups / sides, side = part / groups % sides;
-    if (of_keys && !keys_need_bound(scan, batch, side)) continue;
+    const int rows = rows_to_check(scan, of_keys, batch, side);
+    if (rows == 0) continue;
     const int head = part % groups * kHeadsAtOnce + team % kHeadsAtOnce;
     const int first_row = side * BlockMap::kScannedSide + team / kHeadsAtOnce;
-    const int rows_left = head < heads ? length - first_row : 0;
+    const int end = lesser(length, side * BlockMap::kScannedSide + rows);
+    const int rows_left = head < heads ? end - first_row : 0;
     const Element* first = tensor.row<Element>(batch, head, first_row);
     float squares[kRowsInFlight] = {};
 #pragma unroll 1
