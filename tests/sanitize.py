@@ -121,6 +121,8 @@ def calls_for_efficient_shapes():
             case = plain.but(dtype=dtype, head_dim=head_dim, lower_right=True)
             for limit in (0, SMALL_SHARED_MEMORY) if head_dim >= 128 else (0,):
                 yield Call("efficient", case, shared_memory=limit, lengths=(70, 1), page_size=5)
+    for dtype in (BF16, FP32):  # The pass for dQ stores dS.
+        yield Call("efficient", biased.but(dtype=dtype, head_dim=320))
     for head_dim in (32, 64, 128):  # The tiny rows.
         yield Call("efficient", biased.but(dtype=FP32, head_dim=head_dim, queries=50, keys=61))
         case = plain.but(dtype=FP32, head_dim=head_dim, heads=16, kv_heads=1, lower_right=True)

@@ -160,6 +160,27 @@ def test_efficient_passes_split_among_blocks(kernel, case):
     check(kernel, case.arguments(kernel.device), lse_gradient=True)
 
 
+WIDE = Case(batch=3, heads=4, queries=90, keys=130)
+WIDE_BIASES = [
+    *(WIDE.but(mask=Mask(shape=s, gradient=True)) for s in ("BHLS", "1HLS", "B1LS", "11LS")),
+    WIDE.but(mask=Mask("bias", "documents", "1HLS", float32=True, gradient=True), kv_heads=2),
+    WIDE.but(mask=BIAS, causal=True, dropout=0.2, alibi=True, key_lengths=(130, 0, 19)),
+    WIDE.but(mask=BIAS, softcap=5.0),
+    WIDE.but(mask=BIAS, queries=1300, keys=1600, batch=2, heads=1),
+]
+
+
+@grid(
+    (
+        [EFFICIENT],
+        [c.but(dtype=t, head_dim=d) for t in (BF16, FP32) for d in (256, 512) for c in WIDE_BIASES],
+    )
+)
+def test_bias_gradient_from_the_pass_for_the_query(kernel, case):
+    """The last two cases are those that it must leave to the mask's own pass."""
+    check(kernel, case.arguments(kernel.device), lse_gradient=True)
+
+
 ONE_STEP = Case(batch=40, heads=4, queries=50, keys=61)
 TINY = [
     *both_ways(ONE_STEP, ONE_STEP.but(dropout=0.2), ONE_STEP.but(kv_heads=1)),

@@ -5,6 +5,7 @@
 #include "launch/merge.h"
 #include "launch/rows.h"
 #include "launch/runtime.h"
+#include "launch/scratch.h"
 #include "launch/split_sums.h"
 #include "plan/efficient_plan.h"
 
@@ -56,6 +57,15 @@ Arguments preprocess(const Problem& problem, const BlockMap& blocks, const Outpu
   return arguments;
 }
 
+void sum_mask_copies(const Arguments& arguments, const Context& context) {
+  constexpr int kThreads = 128;
+  const unsigned blocks = ceil_div<int64_t>(arguments.mask_plan.elements, kThreads);
+  with_any_element(arguments.problem.dtype, [&]<class Element>() {
+    launch<efficient_mask_sum_kernel<Element>>({blocks, kThreads}, context,
+                                               arguments.gradients.mask, arguments.mask_plan);
+  });
+}
+
 void run_mask_gradient(Arguments& arguments, Context& context) {
   const Problem& problem = arguments.problem;
   const ScoreTensor& gradient = arguments.gradients.mask;
@@ -65,12 +75,7 @@ void run_mask_gradient(Arguments& arguments, Context& context) {
   if (plan.splits > 1) plan.copies = context.allocate<float>(plan.splits * plan.elements);
   const unsigned blocks = plan.splits * plan.kept.count();
   efficient_rows()[row].kernel(problem.dtype).launch(&arguments, {blocks}, context);
-  if (plan.splits == 1) return;
-  constexpr int kThreads = 128;
-  const unsigned sum_blocks = ceil_div<int64_t>(plan.elements, kThreads);
-  with_any_element(problem.dtype, [&]<class Element>() {
-    launch<efficient_mask_sum_kernel<Element>>({sum_blocks, kThreads}, context, gradient, plan);
-  });
+  if (plan.splits > 1) sum_mask_copies(arguments, context);
 }
 
 }  // namespace
@@ -98,14 +103,29 @@ void efficient_backward(const Problem& problem, const Outputs& outputs, const Gr
     value = split_by_keys(problem, gradients.value, problem.value_dim, keys.splits, Parts::Stored,
                           context);
   }
+  MaskPlan mask_plan{};
+  ScoreTensor grad_scores{};
+  if (stores_grad_scores(problem, gradients.mask, kTiles[queries.row])) {
+    mask_plan = plan_mask_gradient(problem, gradients.mask, kTiles[queries.row], context.hardware);
+    grad_scores = as_copies(gradients.mask, mask_plan);
+    // The pass writes only the tiles that it visits.
+    grad_scores.data = mask_plan.copies =
+        allocate_zeros(mask_plan.splits * mask_plan.elements, context);
+  }
   Arguments arguments = preprocess(problem, blocks, outputs, gradients, context);
+  arguments.mask_plan = mask_plan;
+  arguments.grad_scores = grad_scores;
   arguments.parts[0] = key.parts;
   arguments.parts[1] = value.parts;
   keys.run(arguments, context);
   arguments.parts[0] = query.parts;
   queries.run(arguments, context);
   sum_splits({query, key, value}, problem.dtype, context);
-  if (gradients.mask.data != nullptr) run_mask_gradient(arguments, context);
+  if (grad_scores.data != nullptr) {
+    sum_mask_copies(arguments, context);
+  } else if (gradients.mask.data != nullptr) {
+    run_mask_gradient(arguments, context);
+  }
 }
 
 void efficient_mask_gradient(const Problem& problem, const BlockMap& blocks, const Outputs& outputs,

@@ -101,4 +101,26 @@ inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gr
   return plan;
 }
 
+// Whether the pass for dQ stores dS, of which the mask's gradient is then a sum over batch and
+// heads. That must be no larger than the query, key and value, so that scratch memory stays linear
+// in the length, and must not have passed through an option's derivative.
+inline bool stores_grad_scores(const Problem& problem, const ScoreTensor& gradient,
+                               const Config& config) {
+  const double bytes = 4.0 * problem.heads * problem.query_length * problem.key_length;
+  const double rows =
+      1.0 * problem.heads * problem.query_length + 2.0 * problem.kv_heads * problem.key_length;
+  return config.can_store_grad_scores() && gradient.query_stride != 0 && gradient.key_stride != 0 &&
+         problem.count(OptionEffect::Transforms) == 0 &&
+         bytes <= rows * problem.head_dim * config.element_bytes;
+}
+
+// Lays dS out as copies of the gradient, one for each (batch, head) that it is summed over.
+inline ScoreTensor as_copies(ScoreTensor gradient, MaskPlan& plan) {
+  plan.splits = plan.summed.count();
+  if (gradient.batch_stride == 0) gradient.batch_stride = plan.summed.head * plan.elements;
+  if (gradient.head_stride == 0) gradient.head_stride = plan.elements;
+  gradient.dtype = DType::Float32;
+  return gradient;
+}
+
 }  // namespace sdpa_ext::efficient

@@ -5,6 +5,7 @@
 
 #include "device/ptx/ordering.cuh"
 #include "device/sm80/efficient/weights.cuh"
+#include "device/tile/score_tensor.cuh"
 #include "device/tile/store.cuh"
 
 namespace sdpa_ext::efficient {
@@ -33,6 +34,17 @@ SDPA_DEVICE void store_gradient(const RowTensor& total, const RowTensor& parts, 
 }
 
 template <class Shape>
+SDPA_DEVICE void store_grad_scores(Scores<Shape>& grad_scores, const Site<Shape>& site) {
+  const ScoreTensor& target = site.arguments.grad_scores;
+  if (target.data == nullptr || site.warp.slice() != 0) return;
+  site.for_each_strip([&](int strip) {
+    tile::for_each_in(target, grad_scores[strip], site.place(strip), site.work.sequence,
+                      site.work.batch, site.work.head,
+                      [&](float x, int64_t at) { static_cast<float*>(target.data)[at] = x; });
+  });
+}
+
+template <class Shape>
 __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficient_query_kernel(
     const __grid_constant__ Arguments arguments,
     const __grid_constant__ typename Shape::User user) {
@@ -48,7 +60,9 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
   pipeline.for_each_tile([&](Step step, Stage<Shape> stage) {
     const StreamedTile<Shape> key = stage.tile(0);
     Scores<Shape> weights, grad_scores;
-    differentiate_tile(weights, grad_scores, pipeline, stage, {arguments, user, work, warp, step});
+    const Site<Shape> site{arguments, user, work, warp, step};
+    differentiate_tile(weights, grad_scores, pipeline, stage, site);
+    if constexpr (Shape::kStoresGradScores) store_grad_scores(grad_scores, site);
     add_weighted_rows(grad_query, warp, Weights<Shape>(grad_scores, key), key);
   });
 
