@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -17,10 +18,13 @@ from target import (
     served,
     start_python,
 )
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper_left
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_ext
 from cases import BF16, FP32, Mask
@@ -154,6 +158,80 @@ def test_a_jagged_output_may_change_before_the_backward():
         return torch.autograd.grad(out.values().sum(), rows)
 
     torch.testing.assert_close(gradient(lambda out: out.mul_(2)), gradient(lambda out: None))
+
+
+def test_a_jagged_output_may_change_in_place_with_a_gradient():
+    rows = torch.randn(12, 2, 16, device=DEVICE, requires_grad=True)
+    x = jagged(rows, torch.tensor([0, 5, 12], device=DEVICE), 7)
+    with sdpa_ext.sdpa_kernel(strict=True):
+        outs = sdpa(x, x, x).mul_(2), sdpa(x, x, x) * 2
+    gradients = [torch.autograd.grad(out.values().sum(), rows, retain_graph=True) for out in outs]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("longest", [None, 7])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_a_jagged_output_is_the_view_that_pytorch_would_make(mode, longest):
+    def traits(x):
+        names = ["shape", "dtype", "requires_grad", "_maybe_min_seqlen", "_maybe_max_seqlen"]
+        kinds = type(x), type(x.grad_fn), x._is_view(), x.is_inference()
+        return [getattr(x, name) for name in names], kinds, x.stride(), vars(x._values)
+
+    offsets = torch.tensor([0, 5, 12], device=DEVICE)
+    with mode(), served("forward"):
+        x = jagged(torch.randn(12, 2, 16, device=DEVICE, requires_grad=True), offsets, longest)
+        out = sdpa(x, x, x)
+        rows = out._values.transpose(0, 1).clone().transpose(0, 1)
+        bounds = x._maybe_min_seqlen, longest
+        expected = nested_view_from_values_offsets_lengths(rows, offsets, None, 2, *bounds)
+        assert traits(out) == traits(expected)
+
+
+def test_an_eager_jagged_call_skips_pytorchs_slow_constructor(monkeypatch):
+    x = jagged(torch.randn(12, 2, 16, device=DEVICE), torch.tensor([0, 5, 12], device=DEVICE), 7)
+    with sdpa_ext.sdpa_kernel(strict=True):
+        expected = sdpa(x, x, x).values()
+        monkeypatch.setattr(type(x), "__init__", None)
+        assert torch.equal(sdpa(x, x, x).values(), expected)
+
+
+def test_jagged_outputs_of_any_lengths_share_a_compiled_graph():
+    compiled = run_as("aot_eager", lambda out, x: out.sin() + x)
+    for index, (middle, total) in enumerate([(5, 12), (9, 20)]):
+        rows = torch.randn(total, 2, 16, device=DEVICE, requires_grad=True)
+        x = jagged(rows, torch.tensor([0, middle, total], device=DEVICE), total - middle)
+        with sdpa_ext.sdpa_kernel(strict=True):
+            out = sdpa(x, x, x)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            found, expected = (
+                torch.autograd.grad(each.values().sum(), rows, retain_graph=True)
+                for each in (compiled(out, x), out.sin() + x)
+            )
+        torch.testing.assert_close(found, expected)
+
+
+def test_jagged_under_checkpointing():
+    with sdpa_ext.sdpa_kernel(strict=True):
+        attend = through_jagged(partial(checkpoint, sdpa, use_reentrant=False))
+        assert_attends(attend, SMALL.ragged_arguments(DEVICE, LENGTHS, KEY_LENGTHS))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, partial(FlopCounterMode, display=False)])
+def test_jagged_has_a_second_derivative(mode):
+    """The input is a leaf, as PyTorch has no second derivative of nested_tensor_from_jagged."""
+    rows, grad_out = torch.randn(2, 12, 2, 16, device=DEVICE)
+    offsets = torch.tensor([0, 5, 12], device=DEVICE)
+    x = jagged(rows, offsets, 7).detach().requires_grad_()
+    with sdpa_ext.sdpa_kernel(strict=True):
+        with mode():
+            out = sdpa(x, x, x)
+        (first,) = torch.autograd.grad(out, x, jagged(grad_out, offsets, 7), create_graph=True)
+        (found,) = torch.autograd.grad(first.values().square().sum(), x)
+    rows = rows.clone().requires_grad_()
+    out = sdpa_ext.varlen_attention(rows, rows, rows, offsets, offsets, 7, 7)
+    (first,) = torch.autograd.grad(out, rows, grad_out, create_graph=True)
+    (expected,) = torch.autograd.grad(first.square().sum(), rows)
+    torch.testing.assert_close(found.transpose(1, 2).values(), expected, rtol=1e-4, atol=1e-3)
 
 
 def test_jagged_with_gaps_is_refused_by_name():

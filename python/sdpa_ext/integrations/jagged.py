@@ -5,26 +5,20 @@ attention call. So this reads their attributes instead.
 """
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nested._internal import ops
-from torch.nested._internal.nested_tensor import (
-    NestedTensor,
-    nested_view_from_values_offsets_lengths,
-)
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nested._internal.sdpa import _autocast, _can_use_flash_sdpa_jagged
 from torch.nested._internal.sdpa import jagged_scaled_dot_product_attention as _stock
 
 from .. import _setting
 from .._attention import varlen_attention
 from .._index_checks import check_indices, require_unread
+from .jagged_views import Jagged, jagged_view, values_of
 from .routes import replace, takes
-
-Jagged = Any  # PyTorch's NestedTensor, as (batch, heads, ragged length, dim).
 
 
 def _attend(
@@ -57,11 +51,11 @@ def _attend(
         and not same_sequences
         and _stock_would_run_flash(query, key, value, dropout_p, enable_gqa)
     )
-    query_rows, key_rows, value_rows = (x.transpose(0, 1) for x in _values_of(query, key, value))
+    queries, keys, values = values_of(query, key, value)
     out = varlen_attention(
-        query_rows,
-        key_rows,
-        value_rows,
+        queries.transpose(0, 1),
+        keys.transpose(0, 1),
+        values.transpose(0, 1),
         query_offsets,
         key_offsets,
         max_q,
@@ -73,72 +67,26 @@ def _attend(
         alignment="lower_right" if lower_right else "upper_left",
         backend=_setting.current.backend,
     )
-    return nested_view_from_values_offsets_lengths(
-        out.transpose(0, 1),
-        query._offsets,
-        None,
-        ragged_idx=2,
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
-    )
-
-
-def _values_of(*tensors: Jagged) -> Sequence[torch.Tensor]:
-    if detect_fake_mode():
-        return [each.values() for each in tensors]
-    return _Values.apply(*tensors) if torch.is_grad_enabled() else [x._values for x in tensors]
-
-
-class _Values(torch.autograd.Function):
-    """`values()` of each tensor, which with its backward would take most of a step's host time."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Jagged) -> tuple[torch.Tensor, ...]:
-        values = tuple(each._values.detach() for each in tensors)
-        ctx.save_for_backward(*tensors)
-        ctx.nesting = [(each._offsets, each._metadata_cache) for each in tensors]
-        ctx.set_materialize_grads(False)
-        learns = ctx.needs_input_grad
-        ctx.mark_non_differentiable(*(x for index, x in enumerate(values) if not learns[index]))
-        return values
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Jagged, ...]:
-        try:
-            _ = ctx.saved_tensors  # A change in place does not show in the values' own version.
-        except NotImplementedError:  # From wording PyTorch's message about it.
-            raise RuntimeError(
-                "sdpa_ext: a jagged query, key or value that the backward needs has been modified "
-                "by an inplace operation"
-            ) from None
-        pairs = zip(gradients, ctx.nesting, strict=True)
-        return tuple(None if x is None else _nested(x, *nesting) for x, nesting in pairs)
-
-
-def _nested(gradient: torch.Tensor, offsets: torch.Tensor, length_bounds: dict[str, Any]) -> Jagged:
-    if torch.is_grad_enabled():  # Only a view keeps the graph.
-        return nested_view_from_values_offsets_lengths(gradient, offsets, None, 2)
-    # The rest of `__init__` marks dims as dynamic, which no compiled backward looks at.
-    nested = NestedTensor.__new__(NestedTensor, gradient, offsets, _ragged_idx=2)
-    nested._values, nested._offsets, nested._lengths = gradient, offsets, None
-    nested._metadata_cache = dict(length_bounds)
-    return nested
+    return jagged_view(out.transpose(0, 1), query._offsets, query._metadata_cache)
 
 
 def _is_ragged_attention(query: Jagged, key: Jagged, value: Jagged, mask: object) -> bool:
     """PyTorch refuses the other calls, or if heads follow the ragged dim, makes dense ones."""
     return (
         mask is None
-        and all(isinstance(each, NestedTensor) for each in (query, key, value))
+        and isinstance(query, NestedTensor)
+        and isinstance(key, NestedTensor)
+        and isinstance(value, NestedTensor)
         and (query._ragged_idx > 1 or len(query._size) == 3)
     )
 
 
 def _obstacle(*tensors: Jagged) -> str | None:
-    if any(len(each._size) != 4 or each._ragged_idx != 2 for each in tensors):
-        return "the tensors are not (batch, heads, ragged length, dim)"
-    if any(each._lengths is not None for each in tensors):
-        return "there are gaps between the sequences; call contiguous() first"
+    for each in tensors:
+        if len(each._size) != 4 or each._ragged_idx != 2:
+            return "the tensors are not (batch, heads, ragged length, dim)"
+        if each._lengths is not None:
+            return "there are gaps between the sequences; call contiguous() first"
     return None
 
 
