@@ -233,7 +233,8 @@ class Trace:
                 tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
             self.captured.append(tensor)
             self.steps.append(("#tensor", tensor.dtype, len(indices)))
-        return self.record(("#load", known[0], tuple(map(self.operand, indices))))
+        steps = [each.step if type(each) is Value else self.operand(each) for each in indices]
+        return self.record(("#load", known[0], tuple(steps)))
 
     def _positions(self) -> tuple[Value, ...]:
         return Value(self, 1), Value(self, 2), Value(self, 3), Value(self, 4)
@@ -345,6 +346,8 @@ class Value:
     ) -> Any:
         if function is _GETITEM:  # The commonest case, and the quickest way through it.
             tensor, given = arguments
+            if type(given) is Value and tensor.ndim == 1:
+                return given.trace.load(tensor, (given,))
             indices = given if type(given) is tuple else (given,)
             if len(indices) == tensor.dim() and {*map(type, indices)} == _ONLY_VALUES:
                 return indices[0].trace.load(tensor, indices)
