@@ -54,7 +54,7 @@ void bind_switch(py::module_& module) {
   });
 
   py::class_<Route>(module, "Route", py::module_local()).def("remove", &Route::reset);
-  module.def("route_bool_masks", &route_bool_masks);
+  module.def("route_sdpa", &route_sdpa);
   module.def("route_multi_head_attention", &route_multi_head_attention);
 }
 

@@ -14,8 +14,9 @@ namespace sdpa_ext {
 
 using Route = torch::Library;
 
-// F.scaled_dot_product_attention with a bool mask, which PyTorch converts before any backend runs.
-std::unique_ptr<Route> route_bool_masks();
+// F.scaled_dot_product_attention with a bool mask, which PyTorch converts before any backend runs,
+// and the eager calls that the chooser would take at once, which are spared the way through it.
+std::unique_ptr<Route> route_sdpa();
 
 // The inference fast path of nn.MultiheadAttention and nn.TransformerEncoderLayer.
 std::unique_ptr<Route> route_multi_head_attention();

@@ -16,12 +16,12 @@ from .deferred import when_imported
 
 # A route, and the module of PyTorch's that a program must have imported to need it.
 _ROUTES = {
-    "bool_masks": "torch",
     "causal_bias": "torch.nn.attention.bias",
     "dtensor": "torch.distributed.tensor",
     "flex": "torch.nn.attention.flex_attention",
     "jagged": "torch.nested._internal.ops",
     "multi_head": "torch",
+    "sdpa": "torch",
     "varlen": "torch.nn.attention.varlen",
 }
 

@@ -1,4 +1,4 @@
-"""Takes F.scaled_dot_product_attention's bool masks before PyTorch makes them additive."""
+"""Takes F.scaled_dot_product_attention before PyTorch makes a bool mask additive, or chooses."""
 
 import contextlib
 
@@ -10,4 +10,4 @@ from .routes import forget_dispatch
 
 def install(undo: contextlib.ExitStack) -> None:
     forget_dispatch(undo, torch.ops.aten.scaled_dot_product_attention.default)
-    undo.callback(_C.route_bool_masks().remove)
+    undo.callback(_C.route_sdpa().remove)

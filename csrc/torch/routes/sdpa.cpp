@@ -18,21 +18,31 @@ Tensor mask_for_backward(const Tensor& mask) {
   });
 }
 
+bool has_bool_mask(const Call& call) {
+  return call.mask.defined() && call.mask.scalar_type() == at::kBool;
+}
+
+bool takes(const Call& call, bool enable_gqa) {
+  if (call.mask.defined() && call.mask.is_nested()) return false;
+  if (has_bool_mask(call)) {
+    return (call.query.is_cuda() || call.query.is_cpu()) &&
+           why_sdpa_is_kept(call, enable_gqa) == nullptr;
+  }
+  return why_kept(call, StockKernel::Flash) == nullptr && !is_tracing();
+}
+
 template <bool kBelowAutograd>
 Tensor sdpa(c10::DispatchKeySet keys, const Tensor& query, const Tensor& key, const Tensor& value,
             const OptionalTensor& mask, double dropout_p, bool is_causal,
             std::optional<double> scale, bool enable_gqa) {
-  if (mask && mask->defined() && mask->scalar_type() == at::kBool && !mask->is_nested() &&
-      (query.is_cuda() || query.is_cpu())) {
-    Call call = sdpa_call(query, key, value, *mask, dropout_p, is_causal, scale);
-    if (why_sdpa_is_kept(call, enable_gqa) == nullptr) {
-      check_head_counts(call, enable_gqa);
-      if (at::GradMode::is_enabled() &&
-          (query.requires_grad() || key.requires_grad() || value.requires_grad())) {
-        call.mask = mask_for_backward(call.mask);
-      }
-      return dispatch_forward(call).out;
+  Call call = sdpa_call(query, key, value, from_argument(mask), dropout_p, is_causal, scale);
+  if (takes(call, enable_gqa)) {
+    check_head_counts(call, enable_gqa);
+    if (has_bool_mask(call) && at::GradMode::is_enabled() &&
+        (query.requires_grad() || key.requires_grad() || value.requires_grad())) {
+      call.mask = mask_for_backward(call.mask);
     }
+    return dispatch_forward(call).out;
   }
   if constexpr (kBelowAutograd) {
     return at::_ops::scaled_dot_product_attention::redispatch(
@@ -45,7 +55,7 @@ Tensor sdpa(c10::DispatchKeySet keys, const Tensor& query, const Tensor& key, co
 
 }  // namespace
 
-std::unique_ptr<Route> route_bool_masks() {
+std::unique_ptr<Route> route_sdpa() {
   using c10::DispatchKey;
   const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow("aten::scaled_dot_product_attention", "");
