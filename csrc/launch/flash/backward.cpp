@@ -201,8 +201,9 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   SplitQueries copies{};
   if (problem.dtype == DType::Float32) {
     const int dim = row.key.head_dim;
-    copies = {allocate_split_queries(problem, dim, context),
-              allocate_split_queries(problem, dim, context)};
+    for (RowTensor* copy : {&copies.query, &copies.grad_out}) {
+      *copy = allocate_rows(problem, problem.heads, problem.stored_queries(), dim, context);
+    }
     arguments.query = map_of(copies.query, dim, row.queries);
     arguments.grad_out = map_of(copies.grad_out, dim, row.queries);
   } else {

@@ -63,8 +63,4 @@ void split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Conte
   if (dim == 128) cuda::launch<split_keys_kernel<128>>(shape, context, split);
 }
 
-RowTensor allocate_split_queries(const Problem& problem, int dim, cuda::Context& context) {
-  return cuda::allocate_rows(problem, problem.heads, problem.stored_queries(), dim, context);
-}
-
 }  // namespace sdpa_ext::flash

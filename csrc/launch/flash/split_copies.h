@@ -12,7 +12,4 @@ namespace sdpa_ext::flash {
 void split_keys(ForwardArguments& arguments, int dim, int tile_keys, cuda::Context&,
                 const Gradients& unwritten = {});
 
-// Room for one of the query or the output's gradient, which dQ's pass fills.
-RowTensor allocate_split_queries(const Problem&, int dim, cuda::Context&);
-
 }  // namespace sdpa_ext::flash

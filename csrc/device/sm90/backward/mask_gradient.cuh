@@ -2,25 +2,9 @@
 #pragma once
 
 #include "device/sm90/backward/layout.cuh"
+#include "device/tile/score_tensor.cuh"
 
 namespace sdpa_ext::flash {
-
-// Calls visit(value, offset) on the scores that exist, with their offsets in `tensor`.
-template <int kColumns, bool kTransposed, class Visitor>
-SDPA_DEVICE void for_each_in(const ScoreTensor& tensor, tile::Fragment<kColumns>& scores,
-                             tile::Placement<kTransposed> place, const Sequence& sequence,
-                             int batch, int head, Visitor visit) {
-  const int64_t corner = tensor.offset(batch, head, place.query(0, 0), place.key(0, 0));
-  const int64_t row_stride = kTransposed ? tensor.key_stride : tensor.query_stride;
-  const int64_t column_stride = kTransposed ? tensor.query_stride : tensor.key_stride;
-  const int rows = (kTransposed ? sequence.key_length : sequence.query_length) - place.row(0);
-  const int columns = (kTransposed ? sequence.query_length : sequence.key_length) - place.column(0);
-  scores.for_each([&](float& x, int half, int slot) {
-    if (8 * half < rows && tile::column_of_slot(slot) < columns) {
-      visit(x, corner + 8 * half * row_stride + tile::column_of_slot(slot) * column_stride);
-    }
-  });
-}
 
 // A mask that all queries share needs only each key's total.
 template <int kQueries>
@@ -88,7 +72,7 @@ class MaskGradientWriter {
   SDPA_DEVICE void write_elements(Scores& grad_scores, tile::Placement<true> place,
                                   const BackwardWork& work, int head) const {
     const auto for_each = [&](auto visit) {
-      for_each_in(gradient_, grad_scores, place, work.sequence, work.batch, head, visit);
+      tile::for_each_in(gradient_, grad_scores, place, work.sequence, work.batch, head, visit);
     };
     if (plan_.route == MaskGradientRoute::Scatter && gradient_.query_stride == 0) {
       scatter_key_totals(plan_.accumulator, gradient_, grad_scores, place, work, head);

@@ -108,7 +108,8 @@ class HvpKeyConsumer {
     if (target.data == nullptr) return;
     float* sums = static_cast<float*>(target.data);
     const auto for_each = [&](auto visit) {
-      for_each_in(target, grad_scores, place(), work().sequence, work().batch, step_.head, visit);
+      tile::for_each_in(target, grad_scores, place(), work().sequence, work().batch, step_.head,
+                        visit);
     };
     if (target.dtype != DType::Float32) {
       for_each([&](float x, int64_t at) { static_cast<Element*>(target.data)[at] = Element(x); });
