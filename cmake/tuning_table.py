@@ -14,7 +14,7 @@ PACKED_VARIANTS = ("packed", "invariant", "packed_general", "latent", "latent_ge
 TRAITS = ("short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
 # The kind of an sm80 row that serves where the usual one does not fit shared memory.
 COMPACT = "compact"
-# That of one for calls with no more queries or keys than one of its blocks has rows.
+# That of one for short sequences.
 TINY = "tiny"
 
 _FLASH = {"queries": 128, "keys": 128, "stages": 2, "mask_stages": 2, "blocks": 1}

@@ -121,9 +121,16 @@ class Kernel:
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
         keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
         suits_flash = query.dtype != torch.float32 or (widest <= 128 and queries > 64)
-        family = self.family if suits_flash else "efficient"
+        families = {self.family if suits_flash else "efficient"}
+        if query.dtype == torch.float32:
+            is_short = keys <= 32 or (widest > 64 and max(queries, keys) <= 128)
+        else:
+            has_options = arguments.get("attn_mask") is not None or arguments.get("dropout_p")
+            is_short = widest > 128 and has_options and min(queries, keys) <= 64
+        if is_short:  # host/select.cpp tests which direction, and which batch, goes where.
+            families.add("efficient")
         few_queries = queries <= (64 if keys >= 1024 else 16)
-        return {family, "decode"} if few_queries else {family}
+        return families | {"decode"} if few_queries else families
 
 
 FLASH = Kernel("flash", "flash", "cuda")

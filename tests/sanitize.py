@@ -7,6 +7,7 @@ Needs a GPU, compute-sanitizer and cuobjdump on PATH, and a build with -DSDPA_EX
 import argparse
 import ctypes
 import dataclasses
+import itertools
 import os
 import re
 import shutil
@@ -75,7 +76,7 @@ def calls_for_flash_rows():
         if "tiny" in key.traits:
             case = case.but(queries=49, keys=56)
         elif "few_keys" in key.traits:
-            case = case.but(keys=56)
+            case = case.but(keys=104)
         elif "few_queries" in key.traits:
             case = case.but(queries=100)
         elif key.kind == "any" and dataclasses.replace(key, kind="short") in keys:
@@ -121,12 +122,16 @@ def calls_for_efficient_shapes():
             case = plain.but(dtype=dtype, head_dim=head_dim, lower_right=True)
             for limit in (0, SMALL_SHARED_MEMORY) if head_dim >= 128 else (0,):
                 yield Call("efficient", case, shared_memory=limit, lengths=(70, 1), page_size=5)
+    for dtype, head_dim in itertools.product((BF16, FP16), (320, 512)):  # The wide tiny rows.
+        case = plain.but(dtype=dtype, head_dim=head_dim, queries=70, keys=90, lower_right=True)
+        yield Call("efficient", case)
+        yield Call("efficient", case, lengths=(70, 1), page_size=5, cached_keys=3)
     for dtype in (BF16, FP32):  # The pass for dQ stores dS.
         yield Call("efficient", biased.but(dtype=dtype, head_dim=320))
     for head_dim in (32, 64, 128):  # The tiny rows.
-        yield Call("efficient", biased.but(dtype=FP32, head_dim=head_dim, queries=50, keys=61))
+        yield Call("efficient", biased.but(dtype=FP32, head_dim=head_dim, queries=50, keys=61), 1)
         case = plain.but(dtype=FP32, head_dim=head_dim, heads=16, kv_heads=1, lower_right=True)
-        yield Call("efficient", case, lengths=(40, 1), page_size=5, cached_keys=3)
+        yield Call("efficient", case, 1, lengths=(40, 1), page_size=5, cached_keys=3)
 
 
 def calls_for_decoding():

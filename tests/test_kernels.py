@@ -166,7 +166,7 @@ WIDE_BIASES = [
     WIDE.but(mask=Mask("bias", "documents", "1HLS", float32=True, gradient=True), kv_heads=2),
     WIDE.but(mask=BIAS, causal=True, dropout=0.2, alibi=True, key_lengths=(130, 0, 19)),
     WIDE.but(mask=BIAS, softcap=5.0),
-    WIDE.but(mask=BIAS, queries=1300, keys=1600, batch=2, heads=1),
+    WIDE.but(mask=Mask(shape="B11S", gradient=True)),
 ]
 
 
@@ -195,6 +195,27 @@ TINY = [
 @grid(*everywhere(TINY)[:3])
 def test_keys_that_fit_one_tile(kernel, case):
     check(kernel, case.arguments(kernel.device))
+
+
+SHORT = [
+    *both_ways(Case(batch=9, heads=4, queries=120, keys=128), Case(queries=700, keys=33)),
+    *both_ways(Case(batch=9, heads=4, queries=200, keys=250, dropout=0.2)),
+    Case(queries=27, keys=900, heads=4, kv_heads=2),
+    Case(queries=30, keys=4100, heads=6, kv_heads=1),
+    Case(queries=90, keys=101, mask=Mask("bool", "empty_rows", "B1LS"), dropout=0.2),
+    Case(queries=90, keys=101, mask=BIAS),
+    Case(queries=300, keys=50, mask=BIAS),
+]
+
+
+@pytest.mark.parametrize("multiprocessors", [5, 0], ids="sm{}".format)
+@grid(
+    ([FLASH], [case.but(head_dim=d) for d in (16, 64, 128, 160, 192, 256) for case in SHORT]),
+    ([EFFICIENT], [case.but(head_dim=d) for d in (264, 512) for case in SHORT]),
+)
+def test_rows_for_short_sequences(kernel, case, multiprocessors):
+    with limited_hardware(multiprocessors=multiprocessors):
+        check(kernel, case.arguments(kernel.device))
 
 
 WINDOWS = Case(head_dim=32, batch=61, queries=49, keys=49)

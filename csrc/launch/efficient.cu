@@ -16,8 +16,8 @@ using namespace efficient;
 
 int row_for(Pass pass, const Problem& problem, const Hardware& hardware) {
   const int dim = greater(problem.head_dim, problem.value_dim);
-  const int length = greater(problem.query_length, problem.key_length);
-  const int row = find_tile(pass, size_of(problem.dtype), dim, hardware.shared_memory, length);
+  const int row = find_tile(pass, size_of(problem.dtype), dim, hardware.shared_memory,
+                            suits_tiny_rows(problem, hardware));
   if (row >= 0) return row;
   throw std::runtime_error("sdpa_ext: no efficient kernel serves head dim " + std::to_string(dim) +
                            " in " + std::to_string(hardware.shared_memory) +

@@ -9,15 +9,24 @@
 
 namespace sdpa_ext::efficient {
 
+// Tiny rows fit more blocks on a multiprocessor, so that one's loads run beside another's products.
+// Past head dim 64, float32's have so few columns that they pay only on a full chip.
+inline bool suits_tiny_rows(const Problem& problem, const Hardware& hardware) {
+  const int dim = greater(problem.head_dim, problem.value_dim);
+  const int length = greater(problem.query_length, problem.key_length);
+  if (size_of(problem.dtype) == 2) return dim > 256 && length <= 128;
+  return length <= 64 &&
+         (dim <= 64 || int64_t{problem.batch} * problem.heads > hardware.multiprocessors);
+}
+
 // The first row of the table that covers the head dims and fits the GPU, or -1. Tiny rows come
-// first, then narrower ones, and of two as wide, the faster. `length` bounds the queries and the
-// keys.
+// first, then narrower ones, and of two as wide, the faster.
 constexpr int find_tile(Pass pass, int element_bytes, int dim, int shared_memory,
-                        int length = kMaxLength) {
+                        bool tiny = false) {
   for (int row = 0; row < std::ssize(kTiles); ++row) {
     const Config& config = kTiles[row];
     if (config.pass == pass && config.element_bytes == element_bytes && dim <= config.dim &&
-        config.shared_memory() <= shared_memory && (!config.is_tiny || length <= config.rows)) {
+        config.shared_memory() <= shared_memory && (!config.is_tiny || tiny)) {
       return row;
     }
   }
@@ -102,16 +111,19 @@ inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gr
 }
 
 // Whether the pass for dQ stores dS, of which the mask's gradient is then a sum over batch and
-// heads. That must be no larger than the query, key and value, so that scratch memory stays linear
-// in the length, and must not have passed through an option's derivative.
+// heads. That must be small, or no larger than the query, key and value, so that scratch memory
+// stays linear in the length. And it must not have passed through an option's derivative.
 inline bool stores_grad_scores(const Problem& problem, const ScoreTensor& gradient,
                                const Config& config) {
-  const double bytes = 4.0 * problem.heads * problem.query_length * problem.key_length;
+  constexpr double kSmallBytes = 256 << 20;
+  const double bytes =
+      4.0 * problem.batch * problem.heads * problem.query_length * problem.key_length;
   const double rows =
       1.0 * problem.heads * problem.query_length + 2.0 * problem.kv_heads * problem.key_length;
   return config.can_store_grad_scores() && gradient.query_stride != 0 && gradient.key_stride != 0 &&
          problem.count(OptionEffect::Transforms) == 0 &&
-         bytes <= rows * problem.head_dim * config.element_bytes;
+         bytes <=
+             greater(problem.batch * rows * problem.head_dim * config.element_bytes, kSmallBytes);
 }
 
 // Lays dS out as copies of the gradient, one for each (batch, head) that it is summed over.

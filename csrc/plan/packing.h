@@ -19,10 +19,6 @@ inline bool lengths_may_differ(const Problem& problem) {
   return problem.batch > 1 && (problem.is_ragged() || problem.key_lengths != nullptr);
 }
 
-inline bool has_plain_scores(const Problem& problem) {
-  return !problem.has_mask() && !problem.changes_scores() && problem.scale_can_wait();
-}
-
 // No other flash forward serves these.
 inline bool needs_packing(const Problem& problem, bool batch_invariant) {
   return problem.is_paged() || is_latent(problem) || batch_invariant;
@@ -40,7 +36,7 @@ inline double bytes_of_keys(const Problem& problem) {
 inline bool packing_outruns_decoding(const Problem& problem) {
   const double bytes = bytes_of_keys(problem);
   const int64_t rows = int64_t{problem.group_size()} * problem.query_length;
-  const bool is_wide = greater(problem.head_dim, problem.value_dim) > 64;
+  const bool is_wide = widest_dim(problem) > 64;
   if (rows > 16 && bytes >= 16 << 20 && (is_wide || problem.key_length > 64)) return true;
   if (rows >= 32 && is_wide && (bytes >= 2 << 20 || int64_t{problem.batch} * problem.heads >= 1024))
     return true;
@@ -52,6 +48,10 @@ inline bool gains_by_packing(const Problem& problem) {
   if (problem.has_dropout() || !has_plain_scores(problem)) return false;
   const bool grouped = problem.group_size() > 1;
   if (problem.query_length <= 64) {
+    // The decoding kernel takes no such call, so each head would walk all the keys again.
+    const bool has_many_rows =
+        problem.query_length > 16 && int64_t{problem.group_size()} * problem.query_length > 64;
+    if (has_many_rows && problem.key_length >= 4096) return true;
     return (grouped || lengths_may_differ(problem)) && packing_outruns_decoding(problem);
   }
   // Without a list, the tiles that short sequences lack are taken too, and the long ones start

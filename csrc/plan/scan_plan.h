@@ -13,6 +13,11 @@ namespace sdpa_ext::scan {
 // Reading a byte takes about as long as this many multiply-adds in 16 bits.
 constexpr int kMultiplyAddsPerByte = 100;
 
+inline double multiply_adds(const Problem& problem) {
+  return 1.0 * problem.batch * problem.heads * problem.query_length * problem.key_length *
+         (problem.head_dim + problem.value_dim);
+}
+
 inline bool scan_can_pay(const Problem& problem) {
   // Kernels skip keys two mask blocks at a time, or more.
   if (!problem.has_mask() || problem.key_length <= 2 * BlockMap::kScannedSide) return false;
@@ -23,7 +28,9 @@ inline bool scan_can_pay(const Problem& problem) {
   const int64_t uses = int64_t{mask.batch_stride == 0 ? problem.batch : 1} *
                        (mask.head_stride == 0 ? problem.heads : 1);
   const bool likely_a_bias = mask.dtype != DType::Bool && mask.head_stride != 0;
-  if (likely_a_bias && uses < 4) return false;
+  constexpr double kMultiplyAddsWorthALaunch = 1e9;
+  if (likely_a_bias && (uses < 4 || multiply_adds(problem) < kMultiplyAddsWorthALaunch))
+    return false;
 
   // A small mask costs a launch, whatever its uses. A large one costs its bytes, and typically
   // saves half of the multiply-adds.
@@ -64,11 +71,10 @@ inline bool score_bound_can_pay(const Problem& problem) {
   const double keys = 1.0 * problem.batch * problem.kv_heads * problem.key_length;
   if (greater(queries, keys) > kMaxLength) return false;  // The check counts rows in an int.
   const double bytes = (queries + keys) * problem.head_dim * size_of(problem.dtype);
-  const double multiply_adds =
-      queries * problem.key_length * (problem.head_dim + problem.value_dim);
+  const double work = multiply_adds(problem);
   // The wider dtypes' usual fills need no bound, so for them the launch is mostly wasted.
-  if (mask.dtype != DType::Float16 && (mask.head_stride != 0 || multiply_adds < 16e9)) return false;
-  return 2 * (bytes + kBytesWorthALaunch) * kMultiplyAddsPerByte <= multiply_adds;
+  if (mask.dtype != DType::Float16 && (mask.head_stride != 0 || work < 16e9)) return false;
+  return 2 * (bytes + kBytesWorthALaunch) * kMultiplyAddsPerByte <= work;
 }
 
 inline ScanPlan plan_scan(const Problem& problem, const Hardware& hardware) {

@@ -32,7 +32,7 @@ const char* obstacle_to_hopper(const Request& request, const Hardware& hardware,
 }
 
 const char* obstacle_to_float32_flash(const Problem& problem, const Request& request) {
-  if (greater(problem.head_dim, problem.value_dim) > kMaxFloat32FlashHeadDim) {
+  if (widest_dim(problem) > kMaxFloat32FlashHeadDim) {
     return "a float32 head dim is over 128";
   }
   if (request.has_mod) return "the flash kernels take no mod in float32";
@@ -45,17 +45,34 @@ const char* obstacle_to_flash(const Problem& problem, const Request& request,
                               const Hardware& hardware, const Build& build) {
   if (const char* reason = obstacle_to_hopper(request, hardware, build)) return reason;
   if (problem.dtype == DType::Float32) return obstacle_to_float32_flash(problem, request);
-  if (greater(problem.head_dim, problem.value_dim) > kMaxFlashHeadDim) {
+  if (widest_dim(problem) > kMaxFlashHeadDim) {
     return "a head dim is over 256";
   }
   return nullptr;
 }
 
+// Of a call that both families serve, or null.
+const char* why_efficient_is_faster(const Problem& problem, const Request& request,
+                                    const Hardware& hardware) {
+  if (request.has_mod || problem.is_paged()) return nullptr;
+  const auto [shorter, longer] = std::minmax(problem.query_length, problem.key_length);
+  if (problem.dtype == DType::Float32) {
+    if (problem.key_length <= 32) return "a float32 call has at most 32 keys";
+    const bool is_small = widest_dim(problem) > 64 && longer <= 128 &&
+                          int64_t{problem.batch} * problem.heads <= hardware.multiprocessors;
+    return is_small ? "a float32 call is too small to repay a copy of its keys" : nullptr;
+  }
+  // The flash rows for these are 256 wide, and their backward has 128 keys in a tile.
+  const bool is_short = (request.direction == Direction::Forward ? longer : shorter) <= 64;
+  return is_short && widest_dim(problem) > 128 && (problem.has_mask() || problem.has_dropout())
+             ? "short sequences have a mask or dropout, and a head dim over 128"
+             : nullptr;
+}
+
 // Whether a flash forward with packed heads can run. It repeats bit for bit.
 bool can_pack(const Problem& problem, const Request& request, const Hardware& hardware,
               const Build& build) {
-  const bool dims_fit =
-      greater(problem.head_dim, problem.value_dim) <= kMaxFlashHeadDim || is_latent(problem);
+  const bool dims_fit = widest_dim(problem) <= kMaxFlashHeadDim || is_latent(problem);
   return request.direction == Direction::Forward && !request.has_mod && !problem.has_dropout() &&
          dims_fit && size_of(problem.dtype) == 2 &&
          obstacle_to_hopper(request, hardware, build) == nullptr;
@@ -69,15 +86,15 @@ bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
   const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
   if (problem.has_mask()) {
     // Several blocks of a tiny row share a multiprocessor, but a bool mask must first become bits.
-    const bool is_tiny =
-        problem.key_length <= 64 && greater(problem.head_dim, problem.value_dim) <= 64;
+    const bool is_tiny = problem.key_length <= 64 && widest_dim(problem) <= 64;
     return is_tiny && problem.group_size() == 1 &&
            (problem.mask.dtype == problem.dtype ||
             (problem.mask.dtype == DType::Bool && batch_heads >= 4 * hardware.multiprocessors));
   }
   if (gains_by_packing(problem)) return true;
   if (batch_heads <= hardware.multiprocessors && problem.key_length <= 2048) return true;
-  return problem.group_size() == 1 && (!lengths_may_differ(problem) || problem.key_length <= 64);
+  const bool suits_many_keys = !lengths_may_differ(problem) && widest_dim(problem) > 32;
+  return problem.group_size() == 1 && (suits_many_keys || problem.key_length <= 64);
 }
 
 const char* obstacle_to_paged_flash(const Problem& problem) {
@@ -141,11 +158,12 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
                  : Selection{Kernel::Portable, "no CUDA kernel is batch invariant for this call"};
   }
   if (packs && is_latent(problem)) return {Kernel::Flash, "the value is a view of a wide key"};
-  if (greater(problem.head_dim, problem.value_dim) > kMaxEfficientHeadDim) {
+  if (widest_dim(problem) > kMaxEfficientHeadDim) {
     return {Kernel::Portable, "a head dim is over 512"};
   }
   const char* obstacle = obstacle_to_flash(problem, request, hardware, build);
   if (obstacle == nullptr && problem.is_paged()) obstacle = obstacle_to_paged_flash(problem);
+  if (obstacle == nullptr) obstacle = why_efficient_is_faster(problem, request, hardware);
   if (request.direction == Direction::Forward && !request.has_mod &&
       decode_serves(problem, hardware) &&
       !(obstacle == nullptr && flash_outruns_decoding(problem, hardware))) {

@@ -39,7 +39,7 @@ enum ShapeTrait : uint16_t {
   kFewKeys = 8,      // The keys fit one tile of this row.
   kFewQueries = 16,  // Many tiles of keys meet only a step or two of queries each.
   kSmall = 32,       // There are too few tiles of the usual size to fill the chip.
-  kTiny = 64,        // The queries fit one warpgroup's 64 rows, and the keys too or are narrow.
+  kTiny = 64,        // Tiles of 64 by 64 hold a sequence, or waste far less than the usual.
 };
 
 struct TuningKey {
@@ -57,12 +57,39 @@ struct TuningKey {
 struct Situation {
   bool small = false;
   bool fits_128 = false;
-  bool tiny = false;  // However many keys there are.
+  bool tiny = false;  // Though a sequence has over 64 queries or keys.
 };
+
+inline int widest_dim(const Problem& problem) {
+  return greater(problem.head_dim, problem.value_dim);
+}
+
+inline bool has_plain_scores(const Problem& problem) {
+  return !problem.has_mask() && !problem.changes_scores() && problem.scale_can_wait();
+}
 
 // Whether tiles of 64 rows would all run at once.
 inline bool is_small(int64_t batch_heads, int rows, const Hardware& hardware) {
   return batch_heads * ceil_div(rows, 64) <= hardware.multiprocessors;
+}
+
+// Several such blocks share a multiprocessor, and hide each other's latencies.
+inline bool forward_suits_tiny_tiles(const Problem& problem, bool small) {
+  const int queries = problem.query_length, keys = problem.key_length;
+  const bool is_narrow = widest_dim(problem) <= 64, has_edge = problem.window.bounded();
+  if (keys <= 64) return true;
+  if (problem.has_mask()) return false;
+  if (problem.has_dropout() && greater(queries, keys) <= 256) return is_narrow || has_edge;
+  return !small && is_narrow && (queries <= 64 || (has_edge && greater(queries, keys) <= 128));
+}
+
+inline bool backward_suits_tiny_tiles(const Problem& problem) {
+  const int dim = widest_dim(problem);
+  const bool is_plain = has_plain_scores(problem) && !problem.has_dropout();
+  if (dim <= 32 && is_plain && problem.query_length <= 512) return true;
+  if (dim <= 64) return problem.key_length <= 64;
+  const int64_t queries = int64_t{problem.group_size()} * problem.query_length;
+  return dim > 128 && dim <= 192 && lesser<int64_t>(queries, problem.key_length) <= 64;
 }
 
 inline Situation forward_situation(const Problem& problem, const Hardware& hardware) {
@@ -72,20 +99,23 @@ inline Situation forward_situation(const Problem& problem, const Hardware& hardw
     return tile * std::ceil(tiles / hardware.multiprocessors);
   };
   const bool small = is_small(batch_heads, problem.query_length, hardware);
-  const bool is_narrow = greater(problem.head_dim, problem.value_dim) <= 64 && !problem.has_mask();
   return {.small = small,
           .fits_128 = rows_of_block(128) * 1.18 <= rows_of_block(192),
-          .tiny = !small && is_narrow && problem.query_length <= 64};
+          .tiny = forward_suits_tiny_tiles(problem, small)};
 }
 
 // A small row's step covers half the keys in nearly the same time. So it serves only few steps, and
-// a group's heads multiply them: splitting the usual tiles then fills the chip better.
+// a group's heads multiply them: splitting the usual tiles then fills the chip better. Keys that
+// fit one usual tile need no accumulator for dQ, which they would in two small ones.
 inline Situation backward_situation(const Problem& problem, const Hardware& hardware) {
   constexpr int kMostStepsOfASmallBlock = 32;
   const int64_t batch_heads = int64_t{problem.batch} * problem.kv_heads;
-  if (!is_small(batch_heads, problem.key_length, hardware)) return {};
+  const bool tiny = backward_suits_tiny_tiles(problem);
+  const bool fits_one_tile =
+      problem.key_length > 64 && problem.key_length <= 128 && widest_dim(problem) <= 128;
+  if (fits_one_tile || !is_small(batch_heads, problem.key_length, hardware)) return {.tiny = tiny};
   const int64_t steps = batch_heads * ceil_div(problem.key_length, 64) * most_steps(problem, 64);
-  return {.small = steps <= kMostStepsOfASmallBlock * hardware.multiprocessors};
+  return {.small = steps <= kMostStepsOfASmallBlock * hardware.multiprocessors, .tiny = tiny};
 }
 
 inline int traits_of(const Problem& problem, const Situation& situation, int tile_keys) {

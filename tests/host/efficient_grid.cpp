@@ -50,12 +50,11 @@ TEST(every_row_is_chosen_on_the_largest_or_the_smallest_gpu) {
   for (const Config& row : kTiles) {
     bool chosen = false;
     for (const int shared_memory : {kLeastSharedMemory, 227 << 10}) {
-      const int length = row.is_tiny ? row.rows : kMaxLength;
-      chosen |=
-          find_tile(row.pass, row.element_bytes, row.dim, shared_memory, length) == &row - kTiles;
+      chosen |= find_tile(row.pass, row.element_bytes, row.dim, shared_memory, row.is_tiny) ==
+                &row - kTiles;
     }
     CHECK(chosen, &row - kTiles);
-    CHECK(!kTiles[find_tile(row.pass, row.element_bytes, row.dim, 227 << 10, 65)].is_tiny);
+    CHECK(!kTiles[find_tile(row.pass, row.element_bytes, row.dim, 227 << 10)].is_tiny);
   }
 }
 

@@ -119,6 +119,30 @@ TEST(float32_runs_on_flash_from_65_queries) {
                 {.direction = Direction::Backward}));
 }
 
+TEST(short_float32_calls_run_on_efficient) {
+  Problem problem = problem_of(DType::Float32, 128, 128);
+  problem.key_length = 128;
+  CHECK(selects(Kernel::Efficient, "too small", problem));
+  problem.batch = 17;
+  CHECK(selects(Kernel::Flash, "sm_90", problem));
+  problem.key_length = 32;
+  CHECK(selects(Kernel::Efficient, "32 keys", problem));
+}
+
+TEST(short_wide_calls_with_dropout_run_on_efficient) {
+  const Request backward{.direction = Direction::Backward};
+  Problem problem = problem_of(DType::BFloat16, 160, 64);
+  CHECK(selects(Kernel::Flash, "sm_90", problem, backward));
+  problem.dropout.probability = 0.1f;
+  CHECK(selects(Kernel::Flash, "sm_90", problem));
+  CHECK(selects(Kernel::Efficient, "short", problem, backward));
+  problem.key_length = 64;
+  CHECK(selects(Kernel::Efficient, "short", problem));
+  problem.head_dim = problem.value_dim = 128;
+  CHECK(selects(Kernel::Flash, "sm_90", problem));
+  CHECK(selects(Kernel::Flash, "sm_90", problem, backward));
+}
+
 TEST(float32_decodes_too) {
   CHECK(selects(Kernel::Decode, "few queries", problem_of(DType::Float32, 256, 1), {}, kAda));
   CHECK(selects(Kernel::Efficient, "over 128", problem_of(DType::Float32, 256, 64)));

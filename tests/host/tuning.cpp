@@ -132,6 +132,23 @@ TEST(a_backward_is_small_by_its_steps_too) {
   CHECK(!small(4, 2, 2048) && !small(2, 12, 2048) && !small(4, 11, 1396));
 }
 
+TEST(few_keys_get_tiny_tiles) {
+  const Hardware hopper{90, 132};
+  for (const int dim : {64, 128, 192, 256}) {
+    const Problem few = problem_of(4096, 64, dim, dim), more = problem_of(4096, 65, dim, dim);
+    CHECK(forward_situation(few, hopper).tiny && !forward_situation(more, hopper).tiny, dim);
+    CHECK(backward_situation(few, hopper).tiny == (dim == 64 || dim == 192), dim);
+    CHECK(!backward_situation(more, hopper).tiny, dim);
+  }
+  CHECK(backward_situation(problem_of(512, 512, 32, 32), hopper).tiny);
+  CHECK(!backward_situation(problem_of(513, 512, 32, 32), hopper).tiny);
+}
+
+TEST(keys_that_fit_one_usual_tile_are_not_cut_in_two) {
+  CHECK(!backward_situation(problem_of(128, 128), {90, 132}).small);
+  CHECK(backward_situation(problem_of(129, 129), {90, 132}).small);
+}
+
 TEST(width_outweighs_other_traits) {
   const std::vector rows = {row("64", 64, 64), row("short 128", 128, 128, kShort)};
   CHECK(chosen(rows, problem_of(512, 512)) == "64");

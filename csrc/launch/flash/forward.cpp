@@ -18,12 +18,19 @@ struct ForwardPlan {
   KeySplits splits;
 };
 
+// A small call with few keys would end sooner than a pass over its mask repays.
+VariantName forward_variant(const Problem& problem, const Situation& situation) {
+  const bool reads_mask_itself = situation.small && problem.key_length <= 128 &&
+                                 size_of(problem.dtype) == 2 && needs_a_pass_before(problem);
+  return reads_mask_itself ? VariantName::General : variant_for(problem);
+}
+
 ForwardPlan plan_with(const Problem& problem, const Situation& situation,
                       const cuda::Context& context) {
   const auto rows = cuda::flash_forward_rows();
-  const cuda::FlashRow& row =
-      choose_row(rows, problem, variant_for(problem), "SDPA_EXT_FORWARD_ROW", context,
-                 [&](VariantName variant) { return find_row(rows, problem, variant, situation); });
+  const cuda::FlashRow& row = choose_row(
+      rows, problem, forward_variant(problem, situation), "SDPA_EXT_FORWARD_ROW", context,
+      [&](VariantName variant) { return find_row(rows, problem, variant, situation); });
   return {&row, plan_key_splits(problem, row.queries, row.keys, context.hardware.multiprocessors,
                                 cuda::probes.force_extra_passes)};
 }

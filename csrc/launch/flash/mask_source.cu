@@ -78,6 +78,10 @@ VariantName variant_for(const Problem& problem) {
   return adds_mask ? VariantName::Bias : VariantName::Bits;
 }
 
+bool needs_a_pass_before(const Problem& problem) {
+  return problem.has_mask() && !tma_can_read(problem.mask);
+}
+
 MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_queries,
                         cuda::Context& context, bool transposed_too) {
   MaskSource source{};

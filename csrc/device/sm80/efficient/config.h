@@ -39,7 +39,7 @@ struct Config {
   int blocks_per_sm;  // Blocks that should fit a multiprocessor together, which bounds the
                       // registers.
   Home home = Home::Shared;
-  bool is_tiny = false;  // It serves only sequences whose queries and keys are at most `rows`.
+  bool is_tiny = false;  // It serves only short sequences, as plan/efficient_plan.h chooses.
 
   constexpr int warps() const { return rows / warp_rows * slices; }
   constexpr bool transposed() const { return pass == Pass::KeyValueGradient; }
