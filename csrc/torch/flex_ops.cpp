@@ -38,7 +38,7 @@ Call with_mod(const FlexCall& flex, const Shape& shape, ModOperands& operands) {
 Tensor allocate_max_scores(const FlexCall& call, const Shape& shape, bool wanted) {
   const at::TensorOptions wide =
       call.query.options().dtype(accumulator_of(call.query.scalar_type()));
-  return wanted ? at::empty_symint(shape.lse(), wide) : at::empty({0}, wide);
+  return wanted ? at::empty_symint(shape.lse(), wide) : uninitialized({0}, wide);
 }
 
 FourTensors fake_forward(const FlexCall& call, bool return_max) {

@@ -1,11 +1,13 @@
 // sdpa_ext._C: the switch, its routes, recordings, build facts and the probes. Attention itself
 // goes through the dispatcher.
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
 #include "jit/mod_program.h"
 #include "launch/probes.h"
 #include "torch/chooser.h"
+#include "torch/flex_call.h"
 #include "torch/gpu.h"
 #include "torch/jit_binding.h"
 #include "torch/probes.h"
@@ -77,6 +79,20 @@ void bind_recording(py::module_& module) {
   });
 }
 
+// sdpa_ext::_flex_forward without its statistics, for less host time than torch.ops takes.
+std::tuple<Tensor, Tensor, Tensor> flex_forward(
+    const Tensor& query, const Tensor& key, const Tensor& value, std::string_view program,
+    const std::vector<Tensor>& captured, const std::vector<c10::SymInt>& integers,
+    const std::vector<double>& reals, const std::vector<Tensor>& block_lists,
+    c10::SymInt query_block, c10::SymInt key_block, std::optional<double> scale,
+    std::string_view family, bool return_max) {
+  auto [out, lse, statistics, max_scores] =
+      dispatch_flex_forward({query, key, value, program, captured, integers, reals, block_lists,
+                             std::move(query_block), std::move(key_block), scale, family},
+                            return_max);
+  return {std::move(out), std::move(lse), std::move(max_scores)};
+}
+
 // Only the tests and the machine-code check use these.
 void bind_probes(py::module_ module) {
   bind_compiler(module);
@@ -106,6 +122,7 @@ PYBIND11_MODULE(_C, module) {
     install_privateuse1_chooser();
   });
 
+  module.def("flex_forward", torch::wrap_pybind_function_no_gil(flex_forward));
   module.def("check_mod_program", [](const std::string& text) { jit::ModProgram::of(text); });
   module.def("per_head_options", [] {
     std::vector<std::string> names;

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from .. import _C, _setting  # noqa: F401 (_C defines the ops)
+from .. import _C, _setting
 from .._autocast import autocast
 from .._trace_time import at_trace_time, is_exporting
 from . import block_mask as block_masks
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 FLEX_FORWARD = torch.ops.sdpa_ext._flex_forward.default
+_USUAL_SCALES = (float, type(None))
 
 # Among the kernel options of PyTorch's higher-order op, marks a call as ours whatever the switch.
 # Its value says whether a mod that we cannot compile raises. In an exported program it must not,
@@ -98,7 +100,7 @@ def attend(
     return_max: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the LSE and the largest scores."""
-    out, lse, _, max_scores = FLEX_FORWARD(
+    arguments = (
         query,
         key,
         value,
@@ -113,6 +115,10 @@ def attend(
         "efficient" if _setting.current.backend == "efficient" else "flash",
         return_max,
     )
+    tensors = (query, key, value, *trace.captured, *blocks.lists)
+    if not has_torch_function(tensors) and type(trace.scale) in _USUAL_SCALES:
+        return _C.flex_forward(*arguments)
+    out, lse, _, max_scores = FLEX_FORWARD(*arguments)
     return out, lse, max_scores
 
 
