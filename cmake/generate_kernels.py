@@ -143,6 +143,7 @@ def flash_row(row: Row, dtype: str) -> str:
         common,
         handles.get("second_pass", "nullptr"),
         settings["process_depth"] > 0,
+        settings["staging"] > 0,
         key.kernel == "split_backward",
         *(settings[name] for name in ("dq_most_keys", "dq_queries", "dq_keys")),
         handles.get("dq_kernel", "nullptr"),

@@ -21,6 +21,7 @@ struct FlashRow {
 struct FlashBackwardRow : FlashRow {
   const KernelHandle* second_pass;  // Null if one computes both dK and dV.
   bool processes_in_kernel;
+  bool staging;
   // For DqStrategy::OwnPass.
   bool splits_dq;
   int dq_most_keys;

@@ -42,7 +42,7 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   const int first_batch_heads =
       processes_in_kernel ? schedule.batch_heads_begun(blocks + blocks / 4) : batch_heads;
   processing.preprocessed_before = first_batch_heads * processing.tiles_per_batch_head.value();
-  processing.warps = processes_in_kernel ? blocks * ProcessQueue::kWarps : 0;
+  processing.warps = processes_in_kernel ? blocks * arguments.process_warps() : 0;
 
   const int size = kMostPasses + 1 + (processes_in_kernel ? 2 * batch_heads : 0) + processing.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
@@ -246,6 +246,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   arguments.splits = {Divisor(splits), key_sum.parts, value_sum.parts};
   work.tiles *= splits;
   if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
+  arguments.store_warps = arguments.turns.of_queries != nullptr && row.staging ? 2 : 1;
 
   int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
   // A block can then sum the gradient of its tile of the bias over the batch.

@@ -75,7 +75,7 @@ struct TurnWords {
 // How the kernel's spare warps (process_warp.cuh) share the query tiles with the passes before and
 // after it. The counters start at 0.
 struct ProcessQueue {
-  static constexpr int kWarps = 2;  // In a block.
+  static constexpr int kWarps = 2;  // In a block, at most.
 
   uint32_t tiles;  // Of all (batch, head) pairs.
   Divisor tiles_per_batch_head;
@@ -108,9 +108,12 @@ struct BackwardArguments : ProcessArguments {
   Divisor group_size;
   Splits splits;
   TurnWords turns;
+  int store_warps;  // 1 or 2. The second takes the place of a process warp.
   TensorMap query, key, value, grad_out, grad_key, grad_value;
   TensorMap grad_mask;  // For MaskGradientRoute::Rows.
   MaskSource mask;
+
+  SDPA_HOST_DEVICE int process_warps() const { return ProcessQueue::kWarps + 1 - store_warps; }
 };
 
 // In float32, the copies that dQ's pass splits for the backward kernel to stream.

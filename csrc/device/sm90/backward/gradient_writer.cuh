@@ -68,7 +68,9 @@ class GradientWriter {
   }
 
   SDPA_DEVICE void close() {
-    if (Config::kHasStoreWarp) send({StagedItem::End}, [] {});
+    if constexpr (Config::kHasStoreWarp) {
+      for (int i = 0; i < arguments_.store_warps; ++i) send({StagedItem::End}, [] {});
+    }
   }
 
  private:

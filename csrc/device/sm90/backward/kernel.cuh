@@ -361,10 +361,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
       BackwardProducer<Config>(arguments, shared).run();
       if constexpr (kFollows) ptx::wait_for_previous_kernel();
       if constexpr (!kLeads) ptx::allow_next_kernel();
-    } else if (index == 1) {
-      if constexpr (Config::kHasStoreWarp) StoreWarp<Config>(arguments, shared).run();
+    } else if (index <= arguments.store_warps) {
+      if constexpr (Config::kHasStoreWarp) StoreWarp<Config>(arguments, shared).run(index - 1);
     } else if constexpr (Config::kProcessDepth) {
-      ProcessWarp<Config>(arguments, shared).run(index - 2);
+      ProcessWarp<Config>(arguments, shared).run(3 - index);
     }
   };
   Config::Warps::dispatch(assist, [&](int warp) {

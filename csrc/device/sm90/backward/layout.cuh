@@ -152,6 +152,9 @@ struct BackwardShared {
   Ring<2> grad_score_ring;
   Ring<1> staging_rings[Config::kWarpgroups];
   StagedItem staged_items[Config::kWarpgroups];
+  // Each of two store warps arrives at its own when it is done with an item. The one that retires a
+  // work waits there for the other's additions.
+  ptx::Barrier delivered[2];
   uint32_t ending;  // Set in the last round of work tiles.
 
   SDPA_DEVICE void initialize(const MaskSource& source) {
@@ -165,6 +168,7 @@ struct BackwardShared {
     if constexpr (kHasMask) mask_ring.initialize(Config::MaskTile::writers(source), consumers);
     grad_score_ring.initialize(consumers, consumers);
     for (auto& ring : staging_rings) ring.initialize(Arrivals::warps(4), store_warp);
+    for (auto& barrier : delivered) barrier.initialize(store_warp.arrivals);
     ending = 0;
   }
 };

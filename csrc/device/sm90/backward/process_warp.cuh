@@ -1,4 +1,4 @@
-// The backward's two process warps. They preprocess the query tiles of heads to come and
+// The backward's process warps. They preprocess the query tiles of heads to come and
 // postprocess those of heads that are done, so that these trips through memory overlap the
 // products.
 //
@@ -27,7 +27,7 @@ class ProcessWarp {
     Reader& reader = shared_.read_ahead[index];
     if constexpr (Config::kPreprocesses) preprocess_tiles(reader);
     if constexpr (Config::kPostprocesses)
-      postprocess_tiles(blockIdx.x * ProcessQueue::kWarps + index, reader);
+      postprocess_tiles(blockIdx.x * arguments_.process_warps() + index, reader);
   }
 
  private:

@@ -1,5 +1,8 @@
 // The backward's store warp. It empties the warpgroups' staging buffers in rotation, and tells the
 // process warps of the whole chip when a work tile's part of dQ is in the accumulator.
+//
+// A turn at that accumulator lasts longer than a step, with its acquire, the wait for its additions
+// and its release. So in deterministic mode two store warps take the items alternately.
 #pragma once
 
 #include "device/ptx/ordering.cuh"
@@ -16,59 +19,65 @@ class StoreWarp {
   SDPA_DEVICE StoreWarp(const BackwardArguments& arguments, BackwardShared<Config>& shared)
       : arguments_(arguments), shared_(shared) {}
 
-  // One lane does it all. It starts on a staging buffer while the one before drains, if it can.
-  SDPA_DEVICE void run() {
+  // One lane does it all.
+  SDPA_DEVICE void run(int index) {
     if (!ptx::elect_one()) return;
-    bool draining = false;
-    for (uint32_t visit = 0;; ++visit) {
-      if (draining && !full(visit).has_ended_now(parity(visit))) {
-        ptx::wait_for_sources_read<0>();
-        empty(visit - 1).arrive();
-        draining = false;
+    for (uint32_t item = index;; item += arguments_.store_warps) {
+      StagedItem staged;
+      uint32_t* word;
+#pragma unroll 1
+      for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup) {
+        staged = receive(item, warpgroup);
+        word = turn_word(staged);
+        if (word != nullptr && warpgroup == 0) [[unlikely]]
+          turn_of(staged).wait(word);
+        if constexpr (Config::kStaging) deliver(staged, warpgroup);
+        ptx::commit_stores();
+        ptx::wait_for_sources_read<1>();
+        release_drained();
+        draining_ = &shared_.staging_rings[warpgroup].empty(item);
       }
-      full(visit).wait(parity(visit));
-      const int warpgroup = visit % kWarpgroups;
-      const StagedItem staged = shared_.staged_items[warpgroup];
-      if (staged.kind == StagedItem::End) {
-        // The other warpgroups are still waiting to say the same.
-        ptx::wait_for_sources_read<0>();
-        if (draining) empty(visit - 1).arrive();
-        return;
-      }
-      uint32_t* const word = turn_word(staged);
-      if (word != nullptr && warpgroup == 0) [[unlikely]]
-        turn_of(staged).wait(word);
-      if constexpr (Config::kStaging) deliver(staged, warpgroup);
-      ptx::commit_stores();
-      ptx::wait_for_sources_read<1>();
-      if (draining) empty(visit - 1).arrive();
-      draining = true;
-      if (warpgroup != kWarpgroups - 1) continue;
       if (word != nullptr) [[unlikely]] {
         const Turn turn = turn_of(staged);
-        ptx::wait_for_sources_read<0>();
-        empty(visit).arrive();
-        draining = false;
+        finish_draining();
         ptx::wait_for_destinations_written();
         turn.pass(word);
       } else if (Config::kPostprocesses && staged.retires) {
         const int batch_head = shared_.work[staged.item].batch_head;
         ptx::wait_for_destinations_written();
-        empty(visit).arrive();
-        draining = false;
+        if (alternates() && item > 0) shared_.delivered[1 - index].wait((item - 1) / 2 % 2);
+        release_drained();
         ptx::increment_releasing(arguments_.processing.retired + batch_head);
+      } else if (staged.kind == StagedItem::End) {
+        return finish_draining();
       }
+      if (alternates()) shared_.delivered[index].arrive();
     }
   }
 
  private:
-  SDPA_DEVICE ptx::Barrier& full(uint32_t visit) {
-    return shared_.staging_rings[visit % kWarpgroups].full(0);
+  SDPA_DEVICE bool alternates() const { return arguments_.store_warps > 1; }
+
+  // A lone warp starts on a staging buffer while the one before drains, if it can.
+  SDPA_DEVICE StagedItem receive(uint32_t item, int warpgroup) {
+    Ring<1>& ring = shared_.staging_rings[warpgroup];
+    if (draining_ != nullptr && (alternates() || !ring.full(item).has_ended_now(item % 2))) {
+      finish_draining();
+    }
+    // Until the other warp's item has come, this one's parity is that of the item before it.
+    if (alternates()) ring.wait_until_empty(item);
+    ring.wait_until_full(item);
+    return shared_.staged_items[warpgroup];
   }
-  SDPA_DEVICE ptx::Barrier& empty(uint32_t visit) {
-    return shared_.staging_rings[visit % kWarpgroups].empty(0);
+
+  SDPA_DEVICE void finish_draining() {
+    ptx::wait_for_sources_read<0>();
+    release_drained();
   }
-  SDPA_DEVICE static uint32_t parity(uint32_t visit) { return visit / kWarpgroups % 2; }
+  SDPA_DEVICE void release_drained() {
+    if (draining_ != nullptr) draining_->arrive();
+    draining_ = nullptr;
+  }
 
   // Null unless the item must wait for its turn. One turn covers all the warpgroups' parts.
   SDPA_DEVICE uint32_t* turn_word(StagedItem staged) const {
@@ -88,7 +97,7 @@ class StoreWarp {
     ptx::fence_for_async_units();
     if (staged.kind == StagedItem::GradQuery) {
       if constexpr (Config::kGradQuery) accumulate(block, warpgroup);
-    } else if (staged.kind != StagedItem::Nothing) {
+    } else if (staged.kind == StagedItem::KeyRows || staged.kind == StagedItem::ValueRows) {
       store_rows(staged, warpgroup);
     }
   }
@@ -120,6 +129,7 @@ class StoreWarp {
 
   const BackwardArguments& arguments_;
   BackwardShared<Config>& shared_;
+  ptx::Barrier* draining_ = nullptr;  // Frees the buffer that TMA may still be reading.
 };
 
 }  // namespace sdpa_ext::flash
