@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 FLASH_KERNELS = ("flash_forward_kernel", "flash_backward_kernel", "flash_grad_query_kernel")
+BIAS_KERNEL = "flash_grad_bias_kernel"  # It has no plain variant.
 # These are never precompiled.
 TANGENT_KERNELS = ("flash_jvp_kernel", "flash_hvp_query_kernel", "flash_hvp_key_kernel")
 PLAIN_VARIANT = "5Plain"  # As it stands in a mangled name.
@@ -29,7 +30,7 @@ PTXAS_SPILLS = re.compile(
 
 
 def is_flash(name: str) -> bool:
-    return any(kernel in name for kernel in FLASH_KERNELS + TANGENT_KERNELS)
+    return any(kernel in name for kernel in (*FLASH_KERNELS, *TANGENT_KERNELS, BIAS_KERNEL))
 
 
 def uses_wgmma(disassembly: Iterable[str]) -> dict[str, bool]:

@@ -93,11 +93,12 @@ def wgmma_instructions() -> str:
 def flash_kernels(row: Row, dtype: str) -> dict[str, Kernel]:
     """By the member of FlashRow or FlashBackwardRow that points to each."""
     key = row.key
-    settings = {"head_dim": key.head_dim, "value_dim": key.value_dim, **row.all_settings}
-    tuning = "_".join([key.direction, *map(str, settings.values())])
-    members = " ".join(f"static constexpr int k{camel(n)} = {x};" for n, x in settings.items())
+    dims = {"head_dim": key.head_dim, "value_dim": key.value_dim}
+    settings = dims | row.all_settings
 
-    def kernel(kind: str, header: str, *gradients: str) -> Kernel:
+    def kernel(kind: str, header: str, *gradients: str, used: dict[str, int] = settings) -> Kernel:
+        tuning = "_".join([key.direction, *map(str, used.values())])
+        members = " ".join(f"static constexpr int k{camel(n)} = {x};" for n, x in used.items())
         parameters = [ELEMENTS[dtype][0], "Variant", tuning]
         if gradients:
             parameters.append(" | ".join(f"flash::kOf{each}" for each in gradients))
@@ -118,6 +119,9 @@ def flash_kernels(row: Row, dtype: str) -> dict[str, Kernel]:
     found, from_scores = {}, ["Key", "Query"]
     if settings["dq_keys"]:
         found["dq_kernel"], from_scores = kernel("grad_query", "backward/dq_kernel"), ["Key"]
+    if settings["bias_keys"]:  # This kernel uses no other setting, so rows share it.
+        used = dims | {"bias_keys": settings["bias_keys"]}
+        found["bias_kernel"] = kernel("grad_bias", "backward/bias_kernel", used=used)
     if settings["passes"] == 1:
         return found | {"kernel": kernel("backward", "backward/kernel", "Value", *from_scores)}
     return found | {
@@ -147,6 +151,9 @@ def flash_row(row: Row, dtype: str) -> str:
         key.kernel == "split_backward",
         *(settings[name] for name in ("dq_most_keys", "dq_queries", "dq_keys")),
         handles.get("dq_kernel", "nullptr"),
+        settings["bias_keys"],
+        settings["bias_most_sharers"],
+        handles.get("bias_kernel", "nullptr"),
     )
 
 

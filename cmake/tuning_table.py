@@ -35,6 +35,8 @@ _BACKWARD = {
     "dq_query_stages": 1,
     "ping_pong": 0,
     "dq_ping_pong": 0,
+    "bias_keys": 0,
+    "bias_most_sharers": 0,
 }
 _EFFICIENT = {
     "rows": 128,
@@ -144,6 +146,10 @@ def parse_row(line: str) -> Row | None:
         raise ValueError(f"only a float32 row has lags=0 or dq_ping_pong: {line.strip()}")
     if row.settings.get("early_mask") and (dtype == "fp32" or variant not in ("bias", "dropout")):
         raise ValueError(f"only a 16-bit bias or dropout row has early_mask: {line.strip()}")
+    if row.settings.get("bias_keys") and (
+        dtype == "fp32" or variant != "bias" or max(key.head_dim, key.value_dim) > 64
+    ):
+        raise ValueError(f"only a 16-bit bias row of dims up to 64 has bias_keys: {line.strip()}")
     if is_flash and dtype == "fp32" and (fault := _float32_fault(row)):
         raise ValueError(f"a float32 row {fault}: {line.strip()}")
     traits = sorted(set(row.key.traits), key=[*TRAITS, COMPACT].index)

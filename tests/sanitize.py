@@ -165,6 +165,11 @@ def calls_for_passes_around_the_kernels():
         yield Call("flash", split)
         yield Call("flash", split.but(mask=Mask("bool", "padding", "B11S"), dropout=0.1))
         yield Call("flash", Case(dtype, batch=1), lengths=(1100, 0, 19))
+    shared = Case(batch=12, heads=1, mask=Mask("bias", "blocks", "1HLS", gradient=True))
+    for dtype, multiprocessors in (BF16, 1), (FP16, 8):  # The bias's own pass, whole and split.
+        for head_dim in (32, 64):
+            case = shared.but(dtype=dtype, head_dim=head_dim)
+            yield Call("flash", case, multiprocessors, deterministic=True)
     for head_dim in (20, 64, 128):  # The keys are split beside the kernel that reads them.
         yield Call("flash", Case(FP32, head_dim, heads=4, queries=130, keys=130), 2)
     # Blocks share a long band of the mask, and a finite fill needs a bound on the scores.

@@ -84,6 +84,8 @@ def test_a_table_saved_by_a_windows_editor_reads_the_same(tmp_path):
         ("sm90 half forward plain 64 64 any early_mask=1", "early_mask"),
         ("sm90 fp32 forward bias 64 64 any early_mask=1", "early_mask"),
         ("sm90 fp32 split_backward plain 64 64 any dq_in_registers=0 process_depth=4", "depth=0"),
+        ("sm90 half backward dropout 64 64 any bias_keys=128", "bias_keys"),
+        ("sm90 half backward bias 128 128 any bias_keys=128", "bias_keys"),
         ("sm90 fp32 backward plain 64 64 any", "split_backward"),
         ("sm90 fp32 forward packed 64 64 any", "no packed variant"),
         ("sm90 fp32 forward plain 96 96 any", "32, 64 or 128"),

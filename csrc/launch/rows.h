@@ -28,6 +28,10 @@ struct FlashBackwardRow : FlashRow {
   int dq_queries;
   int dq_keys;
   const KernelHandle* dq_kernel;
+  // For the own pass of a broadcast bias's gradient.
+  int bias_keys;
+  int bias_most_sharers;
+  const KernelHandle* bias_kernel;
 
   int spilled_bytes(const Context& context) const {
     return (second_pass != nullptr ? second_pass : kernel)->spilled_bytes(context);

@@ -9,6 +9,7 @@
 #include "launch/scratch.h"
 #include "launch/split_sums.h"
 #include "launch/user_mod.h"
+#include "plan/bias_pass.h"
 #include "plan/dq_strategy.h"
 #include "plan/query_splits.h"
 
@@ -213,6 +214,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   }
   arguments.mask = prepare_mask(problem, row.key.variant, row.queries, context);
   const MaskSource& mask = arguments.mask;
+  // A copy of the mask has only the parts that the backward kernel reads.
+  const bool bias_has_own_pass =
+      route == MaskGradientRoute::Tiles && row.bias_kernel != nullptr && !mask.is_copy &&
+      bias_takes_a_pass(problem, wanted.mask, row.bias_most_sharers, ordered, context.hardware);
+  if (bias_has_own_pass) arguments.gradients.mask = gradients.mask = {};
   const int key_tiles = ceil_div(problem.key_length, row.keys);
   const int resident_blocks = context.hardware.multiprocessors * row.blocks_per_sm;
   const bool has_bits = mask.route == MaskRoute::Bits;
@@ -268,7 +274,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   run_passes(row, arguments, blocks, context);
   postprocess_backward(arguments, context);
   sum_splits({key_sum, value_sum}, problem.dtype, context);
-  if (mask_has_own_pass) efficient_mask_gradient(problem, mask.blocks, outputs, wanted, context);
+  if (bias_has_own_pass) {
+    run_grad_bias_pass(row, arguments, wanted.mask, context);
+  } else if (mask_has_own_pass) {
+    efficient_mask_gradient(problem, mask.blocks, outputs, wanted, context);
+  }
 }
 
 }  // namespace sdpa_ext::cuda

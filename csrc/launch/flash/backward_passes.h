@@ -17,6 +17,10 @@ void preprocess_backward(const ProcessArguments&, Counters, const cuda::Context&
 void run_grad_query_pass(const cuda::FlashBackwardRow&, const BackwardArguments&,
                          const SplitQueries&, cuda::Context&);
 
+// Follows the main kernel, for a row that has this one: computes a broadcast bias's `gradient`.
+void run_grad_bias_pass(const cuda::FlashBackwardRow&, const BackwardArguments&,
+                        const ScoreTensor& gradient, cuda::Context&);
+
 // Rounds the accumulators that are left into the gradients.
 void postprocess_backward(const BackwardArguments&, const cuda::Context&);
 

@@ -129,4 +129,24 @@ struct GradQueryArguments : ForwardArguments {
   SplitQueries copies;
 };
 
+// Of the own pass of a broadcast bias's gradient (bias_kernel.cuh).
+struct GradBiasArguments {
+  static constexpr int kQueries = 128;  // In a tile.
+  static constexpr int kStepKeys = 64;
+
+  TensorMap query, grad_out, key, value;
+  MaskSource mask;
+  Problem problem;
+  QueryBlocks blocks;
+  ScoreTensor gradient;
+  RowTensor parts;  // Null, or for each split a head of floats that is laid out like `gradient`.
+  uint32_t works;
+  int sharers;
+  // The radices of a work's index, from its last digit.
+  Divisor key_tiles, query_tiles, bias_heads, bias_batch, splits;
+  Divisor sharing_heads;  // In each batch entry.
+  Divisor group_size;
+  Divisor block_queries;
+};
+
 }  // namespace sdpa_ext::flash

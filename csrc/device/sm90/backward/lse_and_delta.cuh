@@ -58,6 +58,10 @@ struct LseAndDelta {
     target[queries] = delta;
     target[2 * queries] = lse.shift;
   }
+  SDPA_DEVICE static LseAndDelta load(const float* lse_delta, int queries, uint32_t query) {
+    const float* source = lse_delta + 4 + column_position(query);
+    return {{__ldcg(source + 2 * queries), __ldcg(source)}, __ldcg(source + queries)};
+  }
 };
 
 // Of 16 bytes each.
