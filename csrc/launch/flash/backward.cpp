@@ -29,6 +29,15 @@ bool overflows_cache(const Problem& problem, int key_tiles, const Hardware& hard
          batch_head * 2 * hardware.multiprocessors / key_tiles > 2 * int64_t{hardware.l2_cache};
 }
 
+// Reading a bias that is not broadcast, and storing its gradient, leaves a call bound by memory.
+bool streams_large_bias(const BackwardArguments& arguments) {
+  const Problem& problem = arguments.problem;
+  const double scores =
+      1.0 * problem.batch * problem.heads * problem.query_length * problem.key_length;
+  return arguments.mask_gradient.route == MaskGradientRoute::Rows &&
+         4 * scores >= kBytesWorthACounter;
+}
+
 // Fills in the work queue and the process queue, and returns their counters.
 Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work, int blocks,
                              bool processes_in_kernel, cuda::Context& context) {
@@ -47,7 +56,8 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
 
   const int size = kMostPasses + 1 + (processes_in_kernel ? 2 * batch_heads : 0) + processing.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
-  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work);
+  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work) ||
+                       streams_large_bias(arguments);
   arguments.queue = {schedule, dynamic ? counters : nullptr};
   processing.claimed = counters + kMostPasses;
   processing.preprocessed = processing.claimed + 1;

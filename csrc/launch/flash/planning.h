@@ -58,10 +58,11 @@ inline bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
   return problem.window.bounded() || batch_heads_differ(problem, mask);
 }
 
+constexpr double kBytesWorthACounter = 192 << 20;
+
 // Whether blocks take work tiles from a counter, and not in strides. Even tiles need one too if
 // they are bound by memory, since multiprocessors get unequal shares of its bandwidth.
 inline bool schedules_dynamically(const Problem& problem, const Workload& work) {
-  constexpr double kBytesWorthACounter = 192 << 20;
   const double rows = static_cast<double>(problem.heads) * problem.query_length +
                       static_cast<double>(problem.kv_heads) * problem.key_length;
   const double bytes = 2 * rows * problem.batch * (problem.head_dim + problem.value_dim);
