@@ -37,10 +37,14 @@ inline int choose_splits(const Problem& problem, int key_tiles, int tile_queries
     return (problem.window.bounded() ? greater(longest, total / blocks) : rounds * longest) +
            (splits > 1 ? kLaunchCost + 2 * trip * tiles / blocks : 0);
   };
+  // Even tiles can be made to fill whole rounds, and so can a group's long ones under a causal
+  // edge. Every count is tried for those.
+  const bool grouped_edge = problem.window.bounded() && problem.group_size() > 1;
+  const double worth_it = grouped_edge ? 0.97 : 0.95;
   int best = 1;
-  // Even tiles can be made to fill whole rounds, so every count is tried for them.
-  for (int splits = 2; splits <= 64 && splits <= steps; splits += uneven ? splits : 1) {
-    if (duration(splits) * 20 < duration(best) * 19) best = splits;
+  for (int splits = 2; splits <= 64 && splits <= steps;
+       splits += uneven && !grouped_edge ? splits : 1) {
+    if (duration(splits) < worth_it * duration(best)) best = splits;
   }
   return best;
 }
@@ -49,10 +53,17 @@ inline int choose_splits(const Problem& problem, int key_tiles, int tile_queries
 // groups of two rounds. Where the last group would be far from that size, splits make the groups
 // small and many. Each costs about two steps, and its accumulators take memory.
 inline int splits_for_the_cache(int batch_heads, int key_tiles, int64_t steps, int blocks) {
-  if (int64_t{batch_heads} * key_tiles >= 6 * blocks) return 1;
+  const int64_t tiles = int64_t{batch_heads} * key_tiles;
+  if (2 * tiles <= blocks) return 1;  // choose_splits makes one group of these.
+  // A last group of the wrong size loses about half a group's time, which is little among many.
+  constexpr int kStepsWorthARound = 40;
+  if (tiles >= 6 * blocks && tiles * kStepsWorthARound >= steps * blocks) return 1;
   const int group = clamp(2 * blocks / key_tiles, 1, batch_heads);
   const double rounds = 1.0 * (group + batch_heads % group) * key_tiles / blocks;
-  return rounds > 1.8 && rounds < 2.3 ? 1 : clamp<int64_t>(steps / 32, 1, 8);
+  if (rounds > 1.8 && rounds < 2.3) return 1;
+  // One (batch, head) is the smallest group. Finer splits only even out the end of a few.
+  const int most = batch_heads >= 8 ? clamp(2 * blocks / key_tiles, 2, 8) : 8;
+  return clamp<int64_t>(steps / 32, 1, most);
 }
 
 }  // namespace sdpa_ext

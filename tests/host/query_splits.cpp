@@ -60,3 +60,16 @@ TEST(grouped_heads_are_split_unless_they_fill_whole_groups) {
   CHECK(splits_for_the_cache(8, 24, 100, kBlocks) == 3);
   CHECK(splits_for_the_cache(100, 32, 960, kBlocks) == 1);
 }
+
+TEST(many_tiles_are_split_for_the_cache_only_if_they_are_long) {
+  CHECK(splits_for_the_cache(15, 64, 1408, kBlocks) == 4);
+  CHECK(splits_for_the_cache(15, 64, 256, kBlocks) == 1);
+  CHECK(splits_for_the_cache(12, 56, 560, kBlocks) == 4);
+}
+
+TEST(few_causal_tiles_of_a_group_fill_two_rounds) {
+  Problem problem = problem_of(4, 6, 1278, 1278);
+  problem.window.right = 0;
+  CHECK(splits_of(problem, /*uneven=*/true) == 6);
+  CHECK(splits_for_the_cache(4, 10, 120, kBlocks) == 1);
+}
