@@ -21,12 +21,17 @@ struct FlashRow {
 struct FlashBackwardRow : FlashRow {
   const KernelHandle* second_pass;  // Null if one computes both dK and dV.
   bool processes_in_kernel;
+  bool staging;
   // For DqStrategy::OwnPass.
   bool splits_dq;
   int dq_most_keys;
   int dq_queries;
   int dq_keys;
   const KernelHandle* dq_kernel;
+  // For the own pass of a broadcast bias's gradient.
+  int bias_keys;
+  int bias_most_sharers;
+  const KernelHandle* bias_kernel;
 
   int spilled_bytes(const Context& context) const {
     return (second_pass != nullptr ? second_pass : kernel)->spilled_bytes(context);

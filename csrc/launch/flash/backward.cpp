@@ -9,6 +9,7 @@
 #include "launch/scratch.h"
 #include "launch/split_sums.h"
 #include "launch/user_mod.h"
+#include "plan/bias_pass.h"
 #include "plan/dq_strategy.h"
 #include "plan/query_splits.h"
 
@@ -28,6 +29,15 @@ bool overflows_cache(const Problem& problem, int key_tiles, const Hardware& hard
          batch_head * 2 * hardware.multiprocessors / key_tiles > 2 * int64_t{hardware.l2_cache};
 }
 
+// Reading a bias that is not broadcast, and storing its gradient, leaves a call bound by memory.
+bool streams_large_bias(const BackwardArguments& arguments) {
+  const Problem& problem = arguments.problem;
+  const double scores =
+      1.0 * problem.batch * problem.heads * problem.query_length * problem.key_length;
+  return arguments.mask_gradient.route == MaskGradientRoute::Rows &&
+         4 * scores >= kBytesWorthACounter;
+}
+
 // Fills in the work queue and the process queue, and returns their counters.
 Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work, int blocks,
                              bool processes_in_kernel, cuda::Context& context) {
@@ -42,11 +52,12 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   const int first_batch_heads =
       processes_in_kernel ? schedule.batch_heads_begun(blocks + blocks / 4) : batch_heads;
   processing.preprocessed_before = first_batch_heads * processing.tiles_per_batch_head.value();
-  processing.warps = processes_in_kernel ? blocks * ProcessQueue::kWarps : 0;
+  processing.warps = processes_in_kernel ? blocks * arguments.process_warps() : 0;
 
   const int size = kMostPasses + 1 + (processes_in_kernel ? 2 * batch_heads : 0) + processing.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
-  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work);
+  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work) ||
+                       streams_large_bias(arguments);
   arguments.queue = {schedule, dynamic ? counters : nullptr};
   processing.claimed = counters + kMostPasses;
   processing.preprocessed = processing.claimed + 1;
@@ -214,6 +225,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   }
   arguments.mask = prepare_mask(problem, row.key.variant, row.queries, context);
   const MaskSource& mask = arguments.mask;
+  // A copy of the mask has only the parts that the backward kernel reads.
+  const bool bias_has_own_pass =
+      route == MaskGradientRoute::Tiles && row.bias_kernel != nullptr && !mask.is_copy &&
+      bias_takes_a_pass(problem, wanted.mask, row.bias_most_sharers, ordered, context.hardware);
+  if (bias_has_own_pass) arguments.gradients.mask = gradients.mask = {};
   const int key_tiles = ceil_div(problem.key_length, row.keys);
   const int resident_blocks = context.hardware.multiprocessors * row.blocks_per_sm;
   const bool has_bits = mask.route == MaskRoute::Bits;
@@ -247,6 +263,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   arguments.splits = {Divisor(splits), key_sum.parts, value_sum.parts};
   work.tiles *= splits;
   if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
+  arguments.store_warps = arguments.turns.of_queries != nullptr && row.staging ? 2 : 1;
 
   int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
   // A block can then sum the gradient of its tile of the bias over the batch.
@@ -268,7 +285,11 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   run_passes(row, arguments, blocks, context);
   postprocess_backward(arguments, context);
   sum_splits({key_sum, value_sum}, problem.dtype, context);
-  if (mask_has_own_pass) efficient_mask_gradient(problem, mask.blocks, outputs, wanted, context);
+  if (bias_has_own_pass) {
+    run_grad_bias_pass(row, arguments, wanted.mask, context);
+  } else if (mask_has_own_pass) {
+    efficient_mask_gradient(problem, mask.blocks, outputs, wanted, context);
+  }
 }
 
 }  // namespace sdpa_ext::cuda
