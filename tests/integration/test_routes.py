@@ -18,7 +18,13 @@ from target import (
     served,
     start_python,
 )
-from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nested._internal import ops as jagged_ops
+from torch.nested._internal.nested_tensor import (
+    NestedTensor,
+    nested_view_from_values_offsets_lengths,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper_left
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
@@ -193,6 +199,46 @@ def test_an_eager_jagged_call_skips_pytorchs_slow_constructor(monkeypatch):
         expected = sdpa(x, x, x).values()
         monkeypatch.setattr(type(x), "__init__", None)
         assert torch.equal(sdpa(x, x, x).values(), expected)
+
+
+@pytest.mark.parametrize("fake", [False, True])
+@pytest.mark.parametrize("lengths", [None, (3, 4)])
+def test_a_jagged_tensor_answers_as_it_does_with_the_switch_off(lengths, fake):
+    def answers():
+        values = torch.ops.aten.values(x)
+        traits = values.shape, values.stride(), values.requires_grad, values._is_view()
+        storage = values.untyped_storage()._cdata
+        return x.shape, x.stride(), x.layout, x.dim(), type(values), traits, storage
+
+    rows, offsets = torch.randn(12, 2, 16, requires_grad=True), torch.tensor([0, 5, 12])
+    x = torch.nested.nested_tensor_from_jagged(rows, offsets, lengths and torch.tensor(lengths))
+    x = x.transpose(1, 2).detach().requires_grad_()
+    if fake:
+        x = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(x)
+    stock, expected = vars(NestedTensor)["__torch_dispatch__"], answers()
+    with sdpa_ext.sdpa_kernel(strict=True):
+        assert vars(NestedTensor)["__torch_dispatch__"] is not stock
+        assert answers() == expected
+    assert vars(NestedTensor)["__torch_dispatch__"] is stock
+
+
+def test_a_jagged_step_looks_no_op_up_and_gives_what_pytorch_would_construct(monkeypatch):
+    def traits(x):
+        shape = x.shape, x.stride(), x.storage_offset(), x.untyped_storage().size()
+        kind = x.dtype, x.device, x.layout, x.requires_grad, torch._C._dispatch_keys(x)
+        return shape, kind, x._ragged_idx, x._lengths, x._maybe_max_seqlen
+
+    offsets = torch.tensor([0, 5, 12], device=DEVICE)
+    x, grad_out = (jagged(torch.randn(12, 2, 16, device=DEVICE), offsets, 7) for _ in range(2))
+    x, constant = x.detach().requires_grad_(), x
+    with sdpa_ext.sdpa_kernel(strict=True):
+        sdpa(x, x, x)  # The first call makes the view's dummy.
+        with monkeypatch.context() as patch:
+            patch.setattr(jagged_ops, "lookup_jagged", None)
+            (found,) = torch.autograd.grad(sdpa(x, constant, constant), x, grad_out)
+    bounds = x._metadata_cache
+    expected = NestedTensor(found._values, offsets, _ragged_idx=2, _metadata_cache=bounds)
+    assert traits(found) == traits(expected)
 
 
 def test_jagged_outputs_of_any_lengths_share_a_compiled_graph():

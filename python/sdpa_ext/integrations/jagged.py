@@ -17,7 +17,8 @@ from torch.nested._internal.sdpa import jagged_scaled_dot_product_attention as _
 from .. import _setting
 from .._attention import varlen_attention
 from .._index_checks import check_indices, require_unread
-from .jagged_views import Jagged, jagged_view, values_of
+from . import jagged_getters
+from .jagged_views import Jagged, jagged_view, rows_of
 from .routes import replace, takes
 
 
@@ -51,11 +52,11 @@ def _attend(
         and not same_sequences
         and _stock_would_run_flash(query, key, value, dropout_p, enable_gqa)
     )
-    queries, keys, values = values_of(query, key, value)
+    queries, keys, values = rows_of(query, key, value)
     out = varlen_attention(
-        queries.transpose(0, 1),
-        keys.transpose(0, 1),
-        values.transpose(0, 1),
+        queries,
+        keys,
+        values,
         query_offsets,
         key_offsets,
         max_q,
@@ -116,3 +117,4 @@ def _sequences(tensor: Jagged) -> tuple[torch.Tensor, int]:
 
 def install(undo: contextlib.ExitStack) -> None:
     replace(undo, ops, "jagged_scaled_dot_product_attention", torch._disable_dynamo(_attend))
+    jagged_getters.install(undo)
