@@ -152,8 +152,7 @@ struct BackwardShared {
   Ring<2> grad_score_ring;
   Ring<1> staging_rings[Config::kWarpgroups];
   StagedItem staged_items[Config::kWarpgroups];
-  // Each of two store warps arrives at its own when it is done with an item. The one that retires a
-  // work waits there for the other's additions.
+  // Each of two store warps arrives at its own when it is done with an item.
   ptx::Barrier delivered[2];
   uint32_t ending;  // Set in the last round of work tiles.
 

@@ -42,21 +42,30 @@ class StoreWarp {
         finish_draining();
         ptx::wait_for_destinations_written();
         turn.pass(word);
+        finish_in_order(item);
       } else if (Config::kPostprocesses && staged.retires) {
         const int batch_head = shared_.work[staged.item].batch_head;
         ptx::wait_for_destinations_written();
-        if (alternates() && item > 0) shared_.delivered[1 - index].wait((item - 1) / 2 % 2);
+        finish_in_order(item);
         release_drained();
         ptx::increment_releasing(arguments_.processing.retired + batch_head);
       } else if (staged.kind == StagedItem::End) {
         return finish_draining();
+      } else {
+        finish_in_order(item);
       }
-      if (alternates()) shared_.delivered[index].arrive();
     }
   }
 
  private:
   SDPA_DEVICE bool alternates() const { return arguments_.store_warps > 1; }
+
+  // Only an item that retires a work needs the order, but no phase of a barrier may go unawaited.
+  SDPA_DEVICE void finish_in_order(uint32_t item) {
+    if (!alternates()) return;
+    if (item > 0) shared_.delivered[(item - 1) % 2].wait((item - 1) / 2 % 2);
+    shared_.delivered[item % 2].arrive();
+  }
 
   // A lone warp starts on a staging buffer while the one before drains, if it can.
   SDPA_DEVICE StagedItem receive(uint32_t item, int warpgroup) {
