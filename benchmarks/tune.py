@@ -37,7 +37,7 @@ PRECEDENCE = (*TRAITS[:-2], SPLIT, *TRAITS[-2:])
 # Queries, keys and shape traits.
 SAMPLES = [
     (3000, 3000, set[str]()),
-    (6144, 6144, set[str]()),
+    (6144, 6144, {"long"}),
     (6144, 6144, {"causal"}),
     (700, 700, {"short"}),
     (250, 250, {"short", "fits_128", SPLIT}),

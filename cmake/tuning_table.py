@@ -11,7 +11,7 @@ VARIANTS = ("plain", "alibi", "softcap", "bits", "bias", "dropout", "general", "
 # Of a forward alone.
 PACKED_VARIANTS = ("packed", "invariant", "packed_general", "latent", "latent_general")
 # In rising weight, as in plan/tuning.h.
-TRAITS = ("short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
+TRAITS = ("long", "short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
 # The kind of an sm80 row that serves where the usual one does not fit shared memory.
 COMPACT = "compact"
 # That of one for short sequences.

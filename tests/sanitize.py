@@ -79,6 +79,8 @@ def calls_for_flash_rows():
             case = case.but(keys=104)
         elif "few_queries" in key.traits:
             case = case.but(queries=100)
+        elif "long" in key.traits:
+            case = case.but(batch=1, heads=1, queries=2100, keys=4100)
         elif key.kind == "any" and dataclasses.replace(key, kind="short") in keys:
             case = case.but(queries=2100, heads=1)
         elif key.kernel == "backward":
@@ -243,6 +245,15 @@ def noise(like):
     return torch.randn(like.shape, dtype=like.dtype).cuda()
 
 
+def to_gpu(name, tensor):
+    """A mask's memory is rounded up to 16 bytes, since memcheck counts all of a short cp.async."""
+    if name != "attn_mask":
+        return tensor.cuda()
+    spare = -tensor.nbytes % 16 // tensor.element_size()
+    memory = torch.zeros(tensor.numel() + spare, dtype=tensor.dtype).cuda()
+    return memory.as_strided(tensor.shape, torch.empty_like(tensor).stride()).copy_(tensor).detach()
+
+
 def arguments_on_the_cpu(call):
     if call.page_size:
         keys = [length + call.cached_keys for length in call.lengths]
@@ -267,7 +278,9 @@ def run(call):
     """Inputs are made, and results read, on the CPU, which leaves the tools only our kernels."""
     learns = not (call.page_size or call.batch_invariant)
     arguments = {
-        name: x.detach().cuda().requires_grad_(learns and x.requires_grad and name != "sinks")
+        name: to_gpu(name, x.detach()).requires_grad_(
+            learns and x.requires_grad and name != "sinks"
+        )
         if torch.is_tensor(x)
         else x
         for name, x in arguments_on_the_cpu(call).items()

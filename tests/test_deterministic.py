@@ -46,6 +46,7 @@ def assert_repeats(kernel, arguments, repeats=5):
 @grid(
     ([FLASH], [case.but(head_dim=dim) for dim in (64, 128, 256) for case in ORDERED]),
     ([FLASH], [case.but(dtype=FP32) for case in ORDERED]),
+    ([FLASH], [LONG.but(head_dim=128, queries=2107, keys=4131)]),  # The row for `long` calls.
 )
 def test_sums_have_one_order(kernel, case, multiprocessors):
     with limited_hardware(multiprocessors=multiprocessors):

@@ -104,6 +104,14 @@ def test_more_tiles_than_multiprocessors(kernel, case):
     check(kernel, case.arguments(kernel.device))
 
 
+LONG = Case(head_dim=128, batch=1, heads=3, queries=2107, keys=4131)
+
+
+@grid(([FLASH], [LONG, LONG.but(dtype=FP16, head_dim=104, kv_heads=1, queries=2160, sinks=True)]))
+def test_long_sequences_without_an_edge(kernel, case):
+    check(kernel, case.arguments(kernel.device))
+
+
 SEVERAL_TILES = Case(heads=3, queries=400, keys=530)
 QUEUED = [
     *both_ways(SEVERAL_TILES),

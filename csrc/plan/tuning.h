@@ -33,13 +33,14 @@ enum class VariantName : uint8_t {
 // Kinds of shape. A row names the traits it needs, and serves problems that have them all. Where
 // several rows do, a higher bit outweighs all the lower ones.
 enum ShapeTrait : uint16_t {
-  kShort = 1,        // A few tiles of queries, so that what the last one wastes counts.
-  kCausal = 2,       // The call is causal or has a window. A mask tensor does not count.
-  kFits128 = 4,      // A block would take a fifth more rows in tiles of 192 queries than of 128.
-  kFewKeys = 8,      // The keys fit one tile of this row.
-  kFewQueries = 16,  // Many tiles of keys meet only a step or two of queries each.
-  kSmall = 32,       // There are too few tiles of the usual size to fill the chip.
-  kTiny = 64,        // Tiles of 64 by 64 hold a sequence, or waste far less than the usual.
+  kLong = 1,         // Every query sees thousands of keys, so that only the steps' speed counts.
+  kShort = 2,        // A few tiles of queries, so that what the last one wastes counts.
+  kCausal = 4,       // The call is causal or has a window. A mask tensor does not count.
+  kFits128 = 8,      // A block would take a fifth more rows in tiles of 192 queries than of 128.
+  kFewKeys = 16,     // The keys fit one tile of this row.
+  kFewQueries = 32,  // Many tiles of keys meet only a step or two of queries each.
+  kSmall = 64,       // There are too few tiles of the usual size to fill the chip.
+  kTiny = 128,       // Tiles of 64 by 64 hold a sequence, or waste far less than the usual.
 };
 
 struct TuningKey {
@@ -123,7 +124,10 @@ inline int traits_of(const Problem& problem, const Situation& situation, int til
   const bool few_keys = problem.key_length <= tile_keys;
   const bool few_queries =
       int64_t{problem.group_size()} * problem.query_length <= 128 && problem.key_length > 256;
-  return (problem.query_length <= 2048 ? kShort : 0) | (problem.window.bounded() ? kCausal : 0) |
+  const bool is_short = problem.query_length <= 2048, causal = problem.window.bounded();
+  const bool is_long = !is_short && !causal && problem.key_length >= 4096 && !problem.is_ragged() &&
+                       problem.key_lengths == nullptr;
+  return (is_long ? kLong : 0) | (is_short ? kShort : 0) | (causal ? kCausal : 0) |
          (situation.fits_128 ? kFits128 : 0) | (few_keys ? kFewKeys : 0) |
          (few_queries ? kFewQueries : 0) | (situation.small ? kSmall : 0) | (tiny ? kTiny : 0);
 }

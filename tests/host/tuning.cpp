@@ -92,6 +92,16 @@ TEST(the_most_specific_row_serves) {
   CHECK(chosen(rows, causal) == "causal");
 }
 
+TEST(a_long_call_has_many_queries_that_see_many_keys) {
+  const std::vector rows = {row("any", 64, 64), row("long", 64, 64, kLong)};
+  Problem problem = problem_of(2049, 4096);
+  CHECK(chosen(rows, problem) == "long");
+  CHECK(chosen(rows, problem_of(2048, 4096)) == "any");
+  CHECK(chosen(rows, problem_of(8192, 4095)) == "any");
+  problem.window.right = 0;
+  CHECK(chosen(rows, problem) == "any");
+}
+
 TEST(a_row_needs_all_of_its_traits) {
   const std::vector rows = {row("any", 64, 64), row("both", 64, 64, kShort | kCausal)};
   Problem problem = problem_of(512, 512);
