@@ -2,18 +2,12 @@
 #pragma once
 
 #include <ATen/Context.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
-#include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "torch/derivatives.h"
 #include "torch/expansion.h"
+#include "torch/node_support.h"
 
 namespace sdpa_ext {
-
-namespace autograd = torch::autograd;
-namespace compiled = torch::dynamo::autograd;
-using autograd::variable_list;
 
 // A Node, as in ATen's generated code, because torch.func refuses a C++ autograd::Function.
 template <class Of>
@@ -72,27 +66,7 @@ class AttentionNode final : public autograd::TraceableFunction {
 
   variable_list apply_with_saved(const variable_list& grads,
                                  compiled::SwapSavedVariables& proxies) override {
-    const auto traced = [derivative = derivative()](const variable_list& grads,
-                                                    const std::vector<c10::IValue>& values) {
-      variable_list saved;
-      for (const c10::IValue& value : values) saved.push_back(value.toTensor());
-      return derivative(grads, saved);
-    };
-    const auto& compiler = compiled::getPyCompilerInterface();
-    const std::string function =
-        compiler->bind_function(proxies.get_py_compiler(), name(), traced,
-                                std::vector<at::TypePtr>(kSlots, at::TensorType::get()),
-                                /*is_custom_function=*/true);
-
-    for (autograd::SavedVariable& saved : saved_) proxies.before(saved);
-    const std::array<Tensor, kSlots> tensors = unpack();
-    const auto metadata = compiled::get_input_metadata(next_edges());
-    variable_list results = compiler->call_function(
-        proxies.get_py_compiler(), "apply_functional", function, grads,
-        std::vector<c10::IValue>(tensors.begin(), tensors.end()),
-        compiled::IValuePacker<std::remove_const_t<decltype(metadata)>>::pack(metadata));
-    for (autograd::SavedVariable& saved : saved_) proxies.after(saved);
-    return results;
+    return trace_derivative(*this, derivative(), saved_, [&] { return unpack(); }, grads, proxies);
   }
 
  private:
@@ -135,16 +109,9 @@ class AttentionNode final : public autograd::TraceableFunction {
   uint32_t saved_out_version_ = 0;
 };
 
-// Nodes are held by shared_ptr in older releases of PyTorch, and by intrusive_ptr in newer ones.
 template <class Of, class... Inputs>
 auto make_node(const Inputs&... inputs) {
-  using Node = AttentionNode<Of>;
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
-    return c10::make_intrusive<Node>(inputs...);
-  } else {
-    // deleteNode frees a long chain of nodes without recursion.
-    return std::shared_ptr<Node>(new Node(inputs...), [](auto* node) { deleteNode(node); });
-  }
+  return new_node<AttentionNode<Of>>(inputs...);
 }
 
 }  // namespace sdpa_ext

@@ -135,6 +135,41 @@ def test_compiled_autograd():
     assert_accurate(results, SMALL, tensors)
 
 
+def test_compiled_autograd_sees_a_mods_new_numbers():
+    query = SMALL.tensors(DEVICE)["query"]
+
+    def gradient(width, slope, compiling):
+        out = sdpa_ext.flex_attention(
+            query, query, query, lambda s, b, h, q, k: s + slope * ((q - k) % width)
+        )
+        with compiling:
+            return torch.autograd.grad(out, query, out.detach())
+
+    for numbers in (3, 0.5), (5, 0.5), (5, 0.25):
+        compiling = compiled_autograd._enable(torch.compile(backend="aot_eager"))
+        expected = gradient(*numbers, contextlib.nullcontext())
+        torch.testing.assert_close(gradient(*numbers, compiling), expected)
+
+
+@pytest.mark.parametrize("changed", ["out", "key", "table", "kv_indices"])
+def test_a_saved_tensor_changed_in_place_is_refused(changed):
+    tensors = SMALL.tensors(DEVICE)
+    arguments = arguments_of(SMALL, tensors)
+    out = sdpa_ext.flex_attention(**arguments)
+    saved = tensors | {"out": out, "kv_indices": arguments["block_mask"].kv_indices}
+    saved[changed].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_the_backward_frees_what_was_saved():
+    loss = sdpa_ext.flex_attention(**arguments_of(SMALL, SMALL.tensors(DEVICE))).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
 def test_opcheck():
     tensors = SMALL.tensors(DEVICE)
     arguments = arguments_of(SMALL, tensors)
