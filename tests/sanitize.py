@@ -87,7 +87,7 @@ def calls_for_flash_rows():
             case = case.but(keys=424)  # Over twice the queries, which rules out a pass for dQ.
         elif "fits_128" not in key.traits:
             case = case.but(queries=333)
-        multiprocessors = 0 if "small" in key.traits else 2
+        multiprocessors = 0 if "small" in key.traits else 16 if "long" in key.traits else 2
         for dtype in tuning_table.DTYPES[key.dtype]:
             yield Call("flash", case.but(dtype=DTYPES[dtype]), multiprocessors)
 
