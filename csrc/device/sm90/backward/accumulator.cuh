@@ -29,14 +29,29 @@ SDPA_DEVICE void add_from_registers(float4* accumulator, const tile::Fragment<kQ
 }
 
 // Adds the first `columns` of one of the lane's two rows, times `gain`, to a row of floats, if any.
+// The whole warp calls it. Neighbouring lanes trade pairs, so that each adds 16 bytes at once.
 template <int kColumns>
 SDPA_DEVICE void add_row(float* row, int columns, const tile::Fragment<kColumns>& fragment,
                          int half, float gain) {
+  static_assert(kColumns % 16 == 0);
+  // Or what follows from it would take registers through all the steps.
+  const int lane = ptx::pinned(threadIdx.x) % 32;
+  const bool odd = lane & 1;
 #pragma unroll
-  for (int j = 0; j < kColumns / 8; ++j) {
-    if (row == nullptr || 8 * j + tile::first_column_of_lane() >= columns) break;
-    atomicAdd(reinterpret_cast<float2*>(row + 8 * j + tile::first_column_of_lane()),
-              float2{fragment(half, 2 * j) * gain, fragment(half, 2 * j + 1) * gain});
+  for (int j = 0; j < kColumns / 8; j += 2) {
+    float values[4];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float left = fragment(half, 2 * j + i) * gain;
+      const float right = fragment(half, 2 * j + 2 + i) * gain;
+      const float received = __shfl_xor_sync(tile::kWholeWarp, odd ? left : right, 1);
+      values[i] = odd ? received : left;
+      values[2 + i] = odd ? right : received;
+    }
+    const int column = 8 * (j + odd) + (lane & 2) * 2;
+    if (row != nullptr && column < columns) {
+      ptx::add_vector(reinterpret_cast<float4*>(row + column), values);
+    }
   }
 }
 
