@@ -93,7 +93,10 @@ bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
   }
   if (gains_by_packing(problem)) return true;
   if (batch_heads <= hardware.multiprocessors && problem.key_length <= 2048) return true;
-  const bool suits_many_keys = !lengths_may_differ(problem) && widest_dim(problem) > 32;
+  // Narrow heads decode faster only while one warp holds all the queries.
+  const bool is_light =
+      widest_dim(problem) <= 32 && problem.query_length <= DecodeTiling::kRowsPerWarp;
+  const bool suits_many_keys = !lengths_may_differ(problem) && !is_light;
   return problem.group_size() == 1 && (suits_many_keys || problem.key_length <= 64);
 }
 

@@ -166,6 +166,18 @@ TEST(few_queries_go_to_flash_where_it_is_faster) {
   CHECK(selects(Kernel::Flash, "sm_90", step));
 }
 
+TEST(narrow_heads_decode_only_a_warps_queries) {
+  Problem step = problem_of(DType::BFloat16, 32, 16);
+  step.kv_heads = step.heads;
+  step.batch = 113;
+  step.key_length = 1024;
+  CHECK(selects(Kernel::Decode, "few queries", step));
+  for (const int queries : {17, 64}) {
+    step.query_length = queries;
+    CHECK(selects(Kernel::Flash, "sm_90", step), queries);
+  }
+}
+
 TEST(a_masked_step_goes_to_flash_only_if_it_is_tiny) {
   float entry = 0.f;
   Problem step = problem_of(DType::BFloat16, 64, 1);
