@@ -32,7 +32,7 @@ def speeds(results: list[Result], phase: str) -> dict[str, float]:
 
 
 def draw(clusters: dict[str, list[Result]], title: str) -> Figure:
-    figure = Figure(figsize=(max(1.5 * len(clusters), 7.5), 5.5), layout="constrained")
+    figure = Figure(figsize=(max(1.85 * len(clusters), 7.5), 5.5), layout="constrained")
     drawn = set()
     for axes, phase in zip(figure.subplots(len(PHASES), sharex=True), PHASES, strict=True):
         for centre, results in enumerate(clusters.values()):
