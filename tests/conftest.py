@@ -135,3 +135,8 @@ def narrow_stream():
 
 
 CONTEXTS_IN_USE = []  # The allocator remembers their streams for as long as the process lives.
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()

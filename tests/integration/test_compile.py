@@ -31,10 +31,7 @@ OPTIONS = BIASED.but(
 )
 RAGGED = (5, 0, 19), (9, 4, 27)
 
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def arguments_for(entry, case):

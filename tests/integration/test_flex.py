@@ -21,7 +21,10 @@ from cases import BF16, FP32
 from mods import Flex, assert_accurate, attend, results_of
 from sdpa_ext.flex.tracing import Trace
 
-pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile"),
+    pytest.mark.usefixtures("fresh_dynamo"),
+]
 
 
 def biased(c, s, b, h, q, k):
@@ -34,11 +37,6 @@ def causal(c, b, h, q, k):
 
 SMALL = Flex(biased, causal, BF16 if ON_GPU else FP32, queries=40, keys=56, block=(16, 16))
 FUNCTIONS = {"ours": sdpa_ext.flex_attention, "pytorch": flex_attention}
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
 
 
 def arguments_of(flex, tensors):
