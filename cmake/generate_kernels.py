@@ -12,6 +12,7 @@ from tuning_table import (
     COMPACT,
     DTYPES,
     EFFICIENT_KERNELS,
+    PACKED_VARIANTS,
     SM80_KERNELS,
     TINY,
     Row,
@@ -112,8 +113,8 @@ def flash_kernels(row: Row, dtype: str) -> dict[str, Kernel]:
             declarations=f"struct {tuning} {{ {members} }};",
         )
 
-    if key.variant.startswith("latent"):
-        return {"kernel": kernel("latent", "forward/latent_kernel")}
+    if key.variant in PACKED_VARIANTS and key.value_dim > 256:
+        return {"kernel": kernel("wide", "forward/wide_kernel")}
     if key.direction == "forward":
         return {"kernel": kernel("forward", "forward/kernel")}
     found, from_scores = {}, ["Key", "Query"]
@@ -162,7 +163,7 @@ def sm80_tile(row: Row) -> str:
     key, settings = row.key, row.all_settings
     size = 4 if key.dtype == "fp32" else 2
     if key.kernel == "decode":
-        return "DecodeTiling" + braced(size, key.head_dim, settings["keys"], settings["stages"])
+        return "DecodeTiling" + braced(size, key.head_dim, *settings.values(), key.kind == TINY)
     *numbers, in_registers = settings.values()
     return "efficient::Config" + braced(
         f"efficient::Pass::{EFFICIENT_PASSES[key.kernel][0]}",

@@ -65,7 +65,7 @@ DEFAULT_SETTINGS = {
     "backward": _BACKWARD,
     "split_backward": _BACKWARD,
     **dict.fromkeys(EFFICIENT_KERNELS, _EFFICIENT),
-    "decode": {"keys": 64, "stages": 3},
+    "decode": {"keys": 64, "stages": 3, "warps": 4},
 }
 
 # Version 1 of the format had these names, and chose a pass for dQ by a trait.

@@ -19,7 +19,7 @@ inline int decode_row(const Problem& problem, const Hardware& hardware) {
   constexpr int kStaticSharedMemory = 1024;
   for (int row = 0; row < std::ssize(kDecodeTiles); ++row) {
     const DecodeTiling& tiling = kDecodeTiles[row];
-    if (tiling.element_bytes == size_of(problem.dtype) &&
+    if (!tiling.is_tiny && tiling.element_bytes == size_of(problem.dtype) &&
         tiling.dim >= greater(problem.head_dim, problem.value_dim) &&
         tiling.shared_memory() + kStaticSharedMemory <= hardware.shared_memory) {
       return row;
@@ -91,7 +91,7 @@ inline DecodePlan plan_decode(const Problem& problem, const Hardware& hardware) 
   plan.units_per_kv_head = ceil_div(rows, tiling.rows());
   plan.units = int64_t{problem.batch} * problem.kv_heads * plan.units_per_kv_head;
   plan.splits = choose_decode_splits(problem, hardware, plan.units);
-  plan.row_warps = warps <= 2 ? warps : DecodeTiling::kWarps;
+  plan.row_warps = warps <= 2 ? lesser(warps, tiling.warps) : tiling.warps;
   const bool batch_shares_keys =
       problem.batch > 1 && problem.key.batch_stride == 0 && !problem.is_ragged();
   const bool heads_share_keys = problem.kv_heads > 1 && problem.key.head_stride == 0;

@@ -10,6 +10,8 @@
 
 namespace sdpa_ext {
 
+inline bool is_wide(const Problem& problem) { return widest_dim(problem) > kMaxFlashHeadDim; }
+
 inline bool is_latent(const Problem& problem) {
   return problem.value_in_key && problem.head_dim > kMaxFlashHeadDim &&
          problem.head_dim <= kMaxLatentHeadDim && problem.value_dim <= kMaxLatentValueDim;
@@ -21,7 +23,7 @@ inline bool lengths_may_differ(const Problem& problem) {
 
 // No other flash forward serves these.
 inline bool needs_packing(const Problem& problem, bool batch_invariant) {
-  return problem.is_paged() || is_latent(problem) || batch_invariant;
+  return problem.is_paged() || is_wide(problem) || batch_invariant;
 }
 
 // A bound, where lengths differ. Elements have 16 bits.
@@ -36,9 +38,9 @@ inline double bytes_of_keys(const Problem& problem) {
 inline bool packing_outruns_decoding(const Problem& problem) {
   const double bytes = bytes_of_keys(problem);
   const int64_t rows = int64_t{problem.group_size()} * problem.query_length;
-  const bool is_wide = widest_dim(problem) > 64;
-  if (rows > 16 && bytes >= 16 << 20 && (is_wide || problem.key_length > 64)) return true;
-  if (rows >= 32 && is_wide && (bytes >= 2 << 20 || int64_t{problem.batch} * problem.heads >= 1024))
+  const bool is_narrow = widest_dim(problem) <= 64;
+  if (rows > 16 && bytes >= 16 << 20 && (!is_narrow || problem.key_length > 64)) return true;
+  if (rows >= 32 && !is_narrow && (bytes >= 2 << 20 || int64_t{problem.batch} * problem.heads >= 1024))
     return true;
   return lengths_may_differ(problem) && problem.key_length >= 4096 && bytes >= 512 << 20;
 }
@@ -69,7 +71,7 @@ inline VariantName packed_variant_for(const Problem& problem, bool batch_invaria
     const bool plain = has_plain_scores(problem) && !batch_invariant;
     return plain ? VariantName::Latent : VariantName::LatentGeneral;
   }
-  if (!has_plain_scores(problem)) return VariantName::PackedGeneral;
+  if (is_wide(problem) || !has_plain_scores(problem)) return VariantName::PackedGeneral;
   return batch_invariant ? VariantName::Invariant : VariantName::Packed;
 }
 

@@ -8,7 +8,6 @@ namespace sdpa_ext {
 
 // The kernel's shape for head dims up to `dim`.
 struct DecodeTiling {
-  static constexpr int kWarps = 4;
   static constexpr int kRowsPerWarp = 16;
   static constexpr int kMostMaskedTiles = 32;  // A block keeps a bit for each.
 
@@ -16,10 +15,12 @@ struct DecodeTiling {
   int dim;
   int keys;    // In a tile.
   int stages;  // Tiles of keys and values in shared memory.
+  int warps;
+  bool is_tiny;  // It serves only few keys, as plan/decode_plan.h chooses.
 
   // In float32, warps share rows as in the efficient forward, each with a slice of the head dim.
-  constexpr int slices() const { return element_bytes == 4 ? lesser(dim / 32, kWarps) : 1; }
-  constexpr int rows() const { return kWarps / slices() * kRowsPerWarp; }
+  constexpr int slices() const { return element_bytes == 4 ? lesser(dim / 32, warps) : 1; }
+  constexpr int rows() const { return warps / slices() * kRowsPerWarp; }
   constexpr int stage_bytes() const { return 2 * keys * dim * element_bytes; }
 
   // Shared memory is laid out as that forward's is. 16-bit queries go straight to registers.

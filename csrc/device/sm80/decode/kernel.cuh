@@ -96,10 +96,10 @@ SDPA_DEVICE void merge_warps(const Arguments& arguments, const Work& work,
   __syncthreads();
 
   constexpr int kThreadsPerRow = Config::kDim / Partial::kColumns;
-  const int column = threadIdx.x % kThreadsPerRow * Partial::kColumns;
-  if (column >= arguments.problem.value_dim) return;
-  for (int index = threadIdx.x / kThreadsPerRow; index < work.rows;
-       index += kThreads / kThreadsPerRow) {
+  for (uint32_t part = threadIdx.x; part < work.rows * kThreadsPerRow; part += Config::kThreads) {
+    const int index = part / kThreadsPerRow;
+    const int column = part % kThreadsPerRow * Partial::kColumns;
+    if (column >= arguments.problem.value_dim) continue;
     Partial partial;
     for (int source = index; source < Config::kRows;
          source += arguments.plan.row_warps * DecodeTiling::kRowsPerWarp) {
@@ -117,7 +117,7 @@ SDPA_DEVICE void merge_warps(const Arguments& arguments, const Work& work,
 }
 
 template <class Config>
-__global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     decode_kernel(const __grid_constant__ Arguments arguments,
                   const __grid_constant__ typename Config::User user) {
   using Element = typename Config::Element;
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
   const DecodePlan& plan = arguments.plan;
   const Work work(problem, plan, Config::kRows, kKeys);
   Products<Config>::start_queries(problem, work);
-  const TileSurvey survey = survey_tiles<Element, kKeys>(problem, work);
+  const TileSurvey survey = survey_tiles<Config>(problem, work);
 
   // Every call commits one group, so that waiting counts tiles even after the last.
   const ptx::CachePolicy policy = ptx::cache_policy(plan.streams);

@@ -22,9 +22,12 @@ struct TileSurvey {
 };
 
 // All threads of the block call it.
-template <class Element, int kKeys>
+template <class Config>
 SDPA_DEVICE TileSurvey survey_tiles(const Problem& problem, const Work& work) {
+  using Element = typename Config::Element;
   if (!problem.has_mask()) return {0, ~0u};
+  // Tiles that are all loaded at once would only wait for the survey.
+  if (Config::kWarps == 1 || work.tiles < Config::kStages) return {0, 0};
   const ScoreTensor& mask = problem.mask;
   // The block's later rows repeat these rows of the mask.
   const int rows = mask.head_stride != 0    ? work.rows
@@ -38,8 +41,8 @@ SDPA_DEVICE TileSurvey survey_tiles(const Problem& problem, const Work& work) {
   enum { kHigh, kNonzero, kFinite, kAnchored, kFindings };
   uint32_t found[kFindings] = {};
   constexpr int kRun = 8;
-  constexpr int kRunsPerTile = kKeys / kRun;
-  for (int run = threadIdx.x; run < rows * work.tiles * kRunsPerTile; run += kThreads) {
+  constexpr int kRunsPerTile = Config::kKeys / kRun;
+  for (int run = threadIdx.x; run < rows * work.tiles * kRunsPerTile; run += Config::kThreads) {
     const int tile = run / kRunsPerTile % work.tiles;
     const int index = run / kRunsPerTile / work.tiles;
     const Row row = work.row(problem, index);
@@ -69,7 +72,7 @@ SDPA_DEVICE TileSurvey survey_tiles(const Problem& problem, const Work& work) {
     found[kAnchored] |= uint32_t{high && seen_by_all} << index;
   }
 
-  __shared__ uint32_t found_by_warp[kFindings][DecodeTiling::kWarps];
+  __shared__ uint32_t found_by_warp[kFindings][Config::kWarps];
 #pragma unroll
   for (int i = 0; i < kFindings; ++i) {
     const uint32_t bits = __reduce_or_sync(tile::kWholeWarp, found[i]);

@@ -39,7 +39,7 @@ class DirectProducts {
 
   SDPA_DEVICE int first_row() const { return warp_ % row_warps_ * DecodeTiling::kRowsPerWarp; }
   SDPA_DEVICE int first_step() const { return warp_ / row_warps_ * kStepKeys; }
-  SDPA_DEVICE int step_stride() const { return DecodeTiling::kWarps / row_warps_ * kStepKeys; }
+  SDPA_DEVICE int step_stride() const { return Config::kWarps / row_warps_ * kStepKeys; }
 
   // queries * transpose(the keys from `step`)
   SDPA_DEVICE tile::Fragment<kStepKeys> scores(const Tile<Config>& keys, int step) const {

@@ -8,8 +8,6 @@ namespace sdpa_ext::decode {
 
 using Arguments = DecodeArguments;
 
-constexpr int kThreads = 32 * DecodeTiling::kWarps;
-
 // Neighbouring blocks read neighbouring heads, which a (batch, keys, heads, dim) cache keeps close.
 struct Work {
   int batch;

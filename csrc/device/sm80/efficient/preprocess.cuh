@@ -30,8 +30,10 @@ __global__ __launch_bounds__(kPreprocessThreads) void efficient_preprocess_kerne
     return reinterpret_cast<const Chunk<Element>*>(tensor.row<Element>(work.batch, work.head, row));
   };
   const int chunks = exists ? problem.value_dim / Chunk<Element>::kSize : 0;
+  const int64_t index = problem.row_index(work.batch, work.head, row);
+  const RowStatistics statistics = exists ? arguments.outputs.statistics[index] : RowStatistics{};
   float delta = 0.f;
-#pragma unroll 4
+#pragma unroll 8
   for (int chunk = threadIdx.x % kLanesPerQuery; chunk < chunks; chunk += kLanesPerQuery) {
     const Chunk<Element> out = chunks_of(arguments.outputs.out)[chunk];
     const Chunk<Element> grad_out = chunks_of(arguments.gradients.out)[chunk];
@@ -44,9 +46,8 @@ __global__ __launch_bounds__(kPreprocessThreads) void efficient_preprocess_kerne
   delta = tile::quad_sum(delta);
   if (!exists || threadIdx.x % kLanesPerQuery != 0) return;
 
-  const int64_t index = problem.row_index(work.batch, work.head, row);
   if (arguments.gradients.lse != nullptr) delta -= arguments.gradients.lse[index];
-  const auto lse = tile::to_log2_lse<Element>(arguments.outputs.statistics[index]);
+  const auto lse = tile::to_log2_lse<Element>(statistics);
   // A query that sees nothing adds nothing, even if the gradient of its LSE of -inf is NaN.
   if (lse.offset == tile::kInfinity) delta = 0.f;
   *reinterpret_cast<float4*>(arguments.lse_delta + index) = {lse.offset, delta, lse.shift, 0.f};

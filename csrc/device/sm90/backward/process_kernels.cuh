@@ -9,7 +9,9 @@ namespace sdpa_ext::flash {
 constexpr int kPassThreads = 256;
 constexpr int kPassWarps = kPassThreads / 32;
 
-SDPA_DEVICE WarpTeam whole_block() { return {static_cast<int>(threadIdx.x / 32), kPassWarps}; }
+SDPA_DEVICE WarpTeam whole_block() {
+  return {static_cast<int>(threadIdx.x / 32), static_cast<int>(blockDim.x / 32)};
+}
 
 // Blocks take the query tiles from the last to the first. The main kernel goes the other way, and
 // so each finds in the L2 cache what the one before it touched last.
@@ -17,13 +19,13 @@ template <class Element>
 __global__ void __launch_bounds__(kPassThreads)
     preprocess_kernel(const __grid_constant__ ProcessArguments arguments, Counters counters) {
   const ptx::BesidePreviousKernel beside;
-  for (int i = blockIdx.x * kPassThreads + threadIdx.x; i < counters.size;
-       i += gridDim.x * kPassThreads) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counters.size;
+       i += gridDim.x * blockDim.x) {
     counters.data[i] = 0;
   }
   const QueryTilePass<Element> pass(arguments, gridDim.x - 1 - blockIdx.x);
   if (!pass.exists()) return;
-  pass.prefetch(threadIdx.x, kPassThreads);
+  pass.prefetch(threadIdx.x, blockDim.x);
   const bool any_shift = __syncthreads_or(pass.preprocess(whole_block(), ReadAhead<1>()));
   if (threadIdx.x == 0) pass.record_shift(any_shift);
 }

@@ -23,8 +23,8 @@ struct ForwardConfig : Tuning {
   static constexpr bool kForGradient = false;
   static constexpr bool kSplit = kIsSplit<Element>;
 
-  // Warpgroups that share the same rows, each with a slice of the value dim (latent_kernel.cuh).
-  static constexpr int kSlices = Variant::kValueInKey ? 2 : 1;
+  // Warpgroups that share the same rows, each with a slice of the value dim (wide_kernel.cuh).
+  static constexpr int kSlices = Tuning::kValueDim > 256 ? 2 : 1;
   static constexpr int kWarpgroups = Tuning::kQueries / kWarpgroupRows * kSlices;
   static constexpr int kLoaders = Variant::Keys::kOneRun ? 0 : 3;
   using Warps = Roles<kWarpgroups, Tuning::kLeanProducer, 1 + kLoaders>;
@@ -62,6 +62,7 @@ template <class Config>
 struct ForwardShared {
   static constexpr bool kHasMask = Config::Variant::kMask;
   static constexpr bool kValueInKey = Config::Variant::kValueInKey;
+  static constexpr bool kIsSliced = Config::kSlices > 1;
   static constexpr int kRequests = Config::kLoaders > 0 ? 2 : 0;
 
   Stages<typename Config::QueryTile, Config::kQueryStages> query;
@@ -70,7 +71,7 @@ struct ForwardShared {
   [[no_unique_address]] Stages<typename Config::GradOutTile,
                                Config::kForGradient ? Config::kQueryStages : 0> grad_out;
   [[no_unique_address]] Stages<typename Config::MaskTile, kHasMask ? Config::kMaskStages : 0> mask;
-  [[no_unique_address]] Stages<SharedWeights<Config::kKeys>, kValueInKey> weights;
+  [[no_unique_address]] Stages<SharedWeights<Config::kKeys>, kIsSliced> weights;
 
   // Published with its query tile, and read until its output is stored. That is before the
   // consumers release the query tile after next, so two more slots need no barriers.
@@ -87,7 +88,7 @@ struct ForwardShared {
   Ring<Config::kStages> value_ring;
   Ring<kHasMask ? Config::kMaskStages : 0> mask_ring;
   Ring<kRequests> request_ring;
-  Ring<kValueInKey> weights_ring;
+  Ring<kIsSliced> weights_ring;
 
   SDPA_DEVICE void initialize(const MaskSource& source) {
     const Arrivals producer = Arrivals::thread();
@@ -98,7 +99,7 @@ struct ForwardShared {
     if constexpr (kHasMask) mask_ring.initialize(Config::MaskTile::writers(source), consumers);
     if constexpr (kRequests > 0)
       request_ring.initialize(producer, Arrivals::warps(Config::kLoaders));
-    if constexpr (kValueInKey) weights_ring.initialize(Arrivals::warps(4), Arrivals::warps(4));
+    if constexpr (kIsSliced) weights_ring.initialize(Arrivals::warps(4), Arrivals::warps(4));
   }
 };
 

@@ -1,4 +1,4 @@
-// The flash forward for latent attention, whose values are the first 512 columns of its keys.
+// The flash forward for values over 256 wide. In latent attention they are read from the keys' tile.
 //
 // 64 rows of such an output fill the registers of two warpgroups, so each holds half of the
 // columns. The first, the leader, also makes the weights, and leaves a copy for the other. Shared
@@ -11,10 +11,10 @@
 namespace sdpa_ext::flash {
 
 template <class Element, class Variant, class Tuning>
-using LatentConfig = ForwardConfig<Element, Variant, Tuning>;
+using WideConfig = ForwardConfig<Element, Variant, Tuning>;
 
 template <class Config>
-class LatentConsumer {
+class WideConsumer {
   using Element = typename Config::Element;
   using Variant = typename Config::Variant;
   using User = typename Variant::User;
@@ -25,7 +25,7 @@ class LatentConsumer {
   static_assert(Config::kQueries == kWarpgroupRows && !Config::kQueryInRegisters);
 
  public:
-  SDPA_DEVICE LatentConsumer(const PackedArguments& arguments, const User& user,
+  SDPA_DEVICE WideConsumer(const PackedArguments& arguments, const User& user,
                              ForwardShared<Config>& shared, int warp)
       : arguments_(arguments),
         user_(user),
@@ -106,10 +106,23 @@ class LatentConsumer {
     if (__any_sync(tile::kWholeWarp, (correction[0] != 1.f) | (correction[1] != 1.f))) {
       output_.scale_rows(correction);
     }
-    const auto values = shared_.key[steps_].down(slice_ * kColumns / Config::KeyTile::kAtomColumns);
+    if constexpr (Variant::kValueInKey) {
+      add_values(weights, shared_.key[steps_]);
+      shared_.key_ring.release(steps_++);
+    } else {
+      shared_.key_ring.release(steps_);
+      shared_.value_ring.wait_until_full(steps_);
+      add_values(weights, shared_.value[steps_]);
+      shared_.value_ring.release(steps_++);
+    }
+  }
+
+  template <class Tile>
+  SDPA_DEVICE void add_values(Weights& weights, const Tile& tile) {
+    static_assert(kColumns % Tile::kAtomColumns == 0);
+    const auto values = tile.down(slice_ * kColumns / Tile::kAtomColumns);
     start_product<Element, Config::kKeys>(output_, weights, values, true);
     finish_product<0>(output_);
-    shared_.key_ring.release(steps_++);
   }
 
   SDPA_DEVICE void send(const Weights& weights, const float (&factors)[2]) {
@@ -153,10 +166,10 @@ class LatentConsumer {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
-    flash_latent_kernel(const __grid_constant__ PackedArguments arguments,
+    flash_wide_kernel(const __grid_constant__ PackedArguments arguments,
                         const __grid_constant__ typename Config::User user) {
   static_assert(fits_shared_memory(Config::shared_bytes(), Config::kBlocks));
-  stream_keys<LatentConsumer, Config>(arguments, user);
+  stream_keys<WideConsumer, Config>(arguments, user);
 }
 
 }  // namespace sdpa_ext::flash
