@@ -24,8 +24,9 @@ inline int keys_against_a_pass(const Problem& problem) {
   if (problem.key_length / 2 > greater<int64_t>(queries, 32)) return kTooManyForAPass;
   const int middle = problem.query_length / 2;
   const int keys = longest_sequence(problem).keys_seen_by({middle, middle + 1}).size();
-  // The pass breaks even sooner under an edge, whose tiles it must compute whole.
-  return problem.window.bounded() ? keys + keys / 2 : keys;
+  // The pass breaks even sooner under an edge, whose tiles it must compute whole. But there a
+  // group's accumulators would overflow the cache.
+  return problem.window.bounded() && problem.group_size() == 1 ? keys + keys / 2 : keys;
 }
 
 // The steps of the middle tile of keys, over all its splits.

@@ -61,8 +61,7 @@ inline int splits_for_the_cache(int batch_heads, int key_tiles, int64_t steps, i
   const int group = clamp(2 * blocks / key_tiles, 1, batch_heads);
   const double rounds = 1.0 * (group + batch_heads % group) * key_tiles / blocks;
   if (rounds > 1.8 && rounds < 2.3) return 1;
-  // One (batch, head) is the smallest group. Finer splits only even out the end of a few.
-  const int most = batch_heads >= 8 ? clamp(2 * blocks / key_tiles, 2, 8) : 8;
+  const int most = clamp(2 * blocks / key_tiles, 3, 8);  // One (batch, head) is the smallest group.
   return clamp<int64_t>(steps / 32, 1, most);
 }
 

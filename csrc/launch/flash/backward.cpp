@@ -21,12 +21,14 @@ bool is_triangle(const Problem& problem) {
 }
 
 // Whether a backward's (batch, head), or the (batch, head) pairs of two rounds of work tiles,
-// stream much more than the cache holds: Q and dO in 16 bits, and dQ in 32.
+// stream more than the cache keeps: Q and dO in 16 bits, and dQ in 32. Ungrouped heads have short
+// tiles, of which only the last few suffer.
 bool overflows_cache(const Problem& problem, int key_tiles, const Hardware& hardware) {
   const int64_t batch_head = int64_t{6 * problem.head_dim + 2 * problem.value_dim} *
                              problem.query_length * problem.group_size();
+  const double most = (problem.group_size() > 1 ? 0.75 : 2.0) * hardware.l2_cache;
   return batch_head > hardware.l2_cache / 4 ||
-         batch_head * 2 * hardware.multiprocessors / key_tiles > 2 * int64_t{hardware.l2_cache};
+         batch_head * 2 * hardware.multiprocessors / key_tiles > most;
 }
 
 // Reading a bias that is not broadcast, and storing its gradient, leaves a call bound by memory.
@@ -129,9 +131,9 @@ MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradi
 }
 
 int count_splits(const Problem& problem, const Workload& work, int tile_queries,
-                 int resident_blocks) {
+                 DqStrategy strategy, int resident_blocks) {
   int count = choose_splits(problem, work.tiles, tile_queries, work.uneven, resident_blocks);
-  if (work.all_in_groups && problem.group_size() > 1) {
+  if (work.all_in_groups && problem.group_size() > 1 && strategy == DqStrategy::Accumulate) {
     const int batch_heads = checked_tile_count(int64_t{work.batch} * work.heads);
     const int64_t steps = most_steps(problem, tile_queries);
     count = greater(count, splits_for_the_cache(batch_heads, work.tiles, steps, resident_blocks));
@@ -253,7 +255,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
                 .last_tile_first = false,
                 .heads_outermost = batch_shares_bias(problem),
                 .all_in_groups = in_groups};
-  const int splits = count_splits(problem, work, row.queries, resident_blocks);
+  const int splits = count_splits(problem, work, row.queries, strategy, resident_blocks);
   const auto accumulate = [&](const RowTensor& total, int columns) {
     return splits > 1 ? split_by_keys(problem, total, columns, 1, Parts::AddedTo, context)
                       : SplitSum{};

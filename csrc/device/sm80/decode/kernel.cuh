@@ -16,8 +16,9 @@ struct Config : efficient::Shape<ElementType, VariantType, kTiling.layout()> {
   using Arguments = DecodeArguments;
 
   static constexpr int kKeys = kTiling.keys;
-  static constexpr int kBlocksPerSm =
-      (228 << 10) / (kTiling.shared_memory() + 1024);  // On an H100.
+  // As many as an H100's shared memory holds, and leave each warp enough registers.
+  static constexpr int kBlocksPerSm = lesser((228 << 10) / (kTiling.shared_memory() + 1024),
+                                             (kTiling.dim <= 64 ? 16 : 12) / kTiling.warps);
   static constexpr int kFirstStage = kTiling.layout().stage_offset(0);
   static constexpr int kTileBytes = kTiling.layout().tile_bytes(kKeys);
 };
