@@ -1,7 +1,6 @@
 """Times single rows of the tuning table, in a process that a bad candidate may end or hang."""
 
 import multiprocessing
-import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -57,8 +56,10 @@ def _work(trials: list[Trial], results: Connection) -> None:
     from benchmarks.flex import make_flex_inputs
     from benchmarks.inputs import make_inputs
     from benchmarks.results import OURS
+    from sdpa_ext._C import _testing
     from sdpa_ext._measure import TOLERANCE
 
+    _testing.keep_family(True)
     for case, same_case in groupby(trials, lambda trial: trial.case):
         inputs = (make_flex_inputs if case.mod else make_inputs)(case, torch.device("cuda"))
         reference = Reference(case, inputs)
@@ -67,8 +68,7 @@ def _work(trials: list[Trial], results: Connection) -> None:
             OURS, replace(case, dropout=case.dropout * 1e-30), inputs
         )
         for trial in same_case:
-            variable = f"SDPA_EXT_{trial.direction.upper()}_ROW"
-            os.environ[variable] = str(trial.index)
+            _testing.force_rows(**{trial.direction: trial.index})
             with contenders.scope(OURS, "flash", case):
                 # A kernel for dropout is checked with so little of it that no weight is dropped.
                 errors = reference.errors(inputs.run(without_dropout))
@@ -80,4 +80,3 @@ def _work(trials: list[Trial], results: Connection) -> None:
                     timer = timing.graph_timer(call)
                     time.sleep(timing.PAUSE_SECONDS)
                     results.send(statistics.median(timer()))
-            del os.environ[variable]

@@ -10,7 +10,6 @@ import os
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,15 +22,26 @@ ROOT = Path(__file__).parents[1]
 TABLE = ROOT / "csrc/plan/tuning.txt"
 sys.path.append(str(ROOT / "cmake"))
 
-from tuning_table import DTYPES, PACKED_VARIANTS, TRAITS, Key, Row, merge_rows, read_rows, read_text  # noqa: E402
+from tuning_table import (  # noqa: E402
+    DIRECTIONS,
+    DTYPES,
+    PACKED_VARIANTS,
+    TRAITS,
+    Key,
+    Row,
+    compiled_rows,
+    merge_rows,
+    read_rows,
+    read_text,
+)
 
 TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 MASKS = {"bits": "random", "bias": "learned", "general": "learned"}
 SOURCE_SUFFIXES = (".cmake", ".cpp", ".cu", ".cuh", ".h", ".in", ".py")
 # A candidate must beat the present row by more than timings vary.
 LEAST_GAIN = 1.01
-# A sample on which dQ has a pass of its own, if there is a row with one. That outweighs every trait
-# but the last two.
+# A sample on which dQ has a pass of its own, if there is a row with one. Of a family's keys, a
+# sample goes to the one with the weightiest traits, and this outweighs all but the last two.
 SPLIT = "split_backward"
 PRECEDENCE = (*TRAITS[:-2], SPLIT, *TRAITS[-2:])
 # Queries, keys and shape traits.
@@ -68,6 +78,7 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
         if family(other) == family(key)
     }
     packs = key.variant in PACKED_VARIANTS
+    is_wide = key.variant == "packed_general" and key.head_dim > 256  # It has no other kernel.
     cases = []
     for queries, keys, traits in SAMPLES:
         weights = {
@@ -95,7 +106,7 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
                     value_in_key=key.variant.startswith("latent"),
                     kv_heads=1 if packs else None,
                     backward=not packs,
-                    batch_invariant=packs,  # Such a call always packs heads.
+                    batch_invariant=packs and not is_wide,  # Such a call always packs heads.
                 )
             )
     return cases
@@ -103,12 +114,12 @@ def sample_cases(key: Key, table_keys: set[Key]) -> list[Case]:
 
 def kernel_indices(rows: list[Row]) -> list[int]:
     """Each row's last kernel, counted as the build lists them."""
-    counts: dict[str, int] = defaultdict(int)
-    indices = []
-    for row in rows:
-        counts[row.key.direction] += len(DTYPES[row.key.dtype])
-        indices.append(counts[row.key.direction] - 1)
-    return indices
+    indices = {
+        id(row): index
+        for direction in DIRECTIONS
+        for index, (row, _) in enumerate(compiled_rows(rows, direction))
+    }
+    return [indices[id(row)] for row in rows]
 
 
 def choose_winners(times: list[tuple[Row, list[float | str]]], present: list[Row]) -> list[Row]:

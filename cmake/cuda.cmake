@@ -51,11 +51,6 @@ if(builds_flash)
   file(GLOB launch_sources CONFIGURE_DEPENDS csrc/launch/flash/*.cu csrc/launch/flash/*.cpp)
   sdpa_ext_add_kernels(flash_kernels
     SOURCES ${generated_flash_sources} ${launch_sources} ARCHITECTURES 90a)
-  if(DEFINED ENV{SDPA_EXT_TUNING_TABLE})
-    set_source_files_properties(csrc/launch/flash/forward.cpp csrc/launch/flash/backward.cpp
-      csrc/launch/flash/packed_forward.cu
-      PROPERTIES COMPILE_DEFINITIONS SDPA_EXT_TUNING)
-  endif()
   if(SDPA_EXT_SANITIZE)
     target_compile_definitions(flash_kernels PRIVATE SDPA_EXT_SANITIZE)
     target_compile_options(flash_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)

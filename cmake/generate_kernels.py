@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuning_table import (
-    COMPACT,
+    DIRECTIONS,
     DTYPES,
-    EFFICIENT_KERNELS,
     PACKED_VARIANTS,
     SM80_KERNELS,
-    TINY,
     Row,
+    compiled_rows,
     read_rows,
     shadowed,
+    sm80_rows,
 )
 
 CSRC = Path(__file__).parents[1] / "csrc"
@@ -92,7 +92,7 @@ def wgmma_instructions() -> str:
 
 
 def flash_kernels(row: Row, dtype: str) -> dict[str, Kernel]:
-    """By the member of FlashRow or FlashBackwardRow that points to each."""
+    """By the member of FlashRow that points to each."""
     key = row.key
     dims = {"head_dim": key.head_dim, "value_dim": key.value_dim}
     settings = dims | row.all_settings
@@ -131,31 +131,36 @@ def flash_kernels(row: Row, dtype: str) -> dict[str, Kernel]:
     }
 
 
-def flash_row(row: Row, dtype: str) -> str:
-    """Initialises a FlashRow or a FlashBackwardRow of launch/rows.h."""
+def flash_tile(row: Row, dtype: str) -> str:
+    """Initialises a FlashTile of plan/tuning.h."""
     key, settings = row.key, row.all_settings
-    handles = {member: f"&{kernel.name}" for member, kernel in flash_kernels(row, dtype).items()}
     traits = " | ".join(f"k{camel(trait)}" for trait in key.traits) or "0"
     variant = f"VariantName::{camel(key.variant)}"
-    tuning_key = braced(
-        f"DType::{ELEMENTS[dtype][1]}", key.head_dim, key.value_dim, variant, traits
+    common = (
+        braced(f"DType::{ELEMENTS[dtype][1]}", key.head_dim, key.value_dim, variant, traits),
+        *(settings[name] for name in ("queries", "keys", "blocks", "mask_stages")),
     )
-    tile = settings["queries"], settings["keys"], settings["blocks"]
-    common = braced(tuning_key, *tile, handles["kernel"])
     if key.direction == "forward":
-        return common
+        return braced(*common, settings["query_stages"] > 1 or settings["query_in_registers"] > 0)
     return braced(
-        common,
-        handles.get("second_pass", "nullptr"),
+        *common,
+        False,
+        settings["passes"],
         settings["process_depth"] > 0,
         settings["staging"] > 0,
         key.kernel == "split_backward",
         *(settings[name] for name in ("dq_most_keys", "dq_queries", "dq_keys")),
-        handles.get("dq_kernel", "nullptr"),
         settings["bias_keys"],
         settings["bias_most_sharers"],
-        handles.get("bias_kernel", "nullptr"),
     )
+
+
+def flash_row(row: Row, dtype: str) -> str:
+    """Initialises a FlashRow of launch/rows.h."""
+    kernels = flash_kernels(row, dtype)
+    members = ("kernel", "second_pass", "dq_kernel", "bias_kernel")
+    handles = (f"&{kernels[name].name}" if name in kernels else "nullptr" for name in members)
+    return braced(flash_tile(row, dtype), *handles)
 
 
 def sm80_tile(row: Row) -> str:
@@ -163,7 +168,7 @@ def sm80_tile(row: Row) -> str:
     key, settings = row.key, row.all_settings
     size = 4 if key.dtype == "fp32" else 2
     if key.kernel == "decode":
-        return "DecodeTiling" + braced(size, key.head_dim, *settings.values(), key.kind == TINY)
+        return "DecodeTiling" + braced(size, key.head_dim, *settings.values(), key.is_alternative)
     *numbers, in_registers = settings.values()
     return "efficient::Config" + braced(
         f"efficient::Pass::{EFFICIENT_PASSES[key.kernel][0]}",
@@ -171,12 +176,13 @@ def sm80_tile(row: Row) -> str:
         key.head_dim,
         *numbers,
         f"efficient::Home::{'Registers' if in_registers else 'Shared'}",
-        key.kind == TINY,
+        key.is_alternative,
     )
 
 
 def sm80_variants(row: Row) -> tuple[str, ...]:
-    return ("general", "paged") if row.key.kernel in SM80_FORWARDS else ("general",)
+    reads_pages = row.key.kernel in SM80_FORWARDS and not row.key.is_alternative
+    return ("general", "paged") if reads_pages else ("general",)
 
 
 def sm80_kernel(row: Row, dtype: str, variant: str) -> Kernel:
@@ -237,10 +243,9 @@ def rows_file(flash: list[Row], sm80: dict[str, list[Row]], kernels: list[Kernel
         body = [*table, "  };", "  return entries;"] if entries else ["  return {};"]
         return [f"std::span<{entry_type} const> {function}() {{", *body, "}"]
 
-    for direction, row_type in (("forward", "FlashRow"), ("backward", "FlashBackwardRow")):
-        rows = [row for row in flash if row.key.direction == direction]
-        entries = [flash_row(row, dtype) for row in rows for dtype in DTYPES[row.key.dtype]]
-        lines += listing(f"flash_{direction}_rows", row_type, entries)
+    for direction in DIRECTIONS:
+        entries = [flash_row(row, dtype) for row, dtype in compiled_rows(flash, direction)]
+        lines += listing(f"flash_{direction}_rows", "FlashRow", entries)
     for family, rows in sm80.items():
         lines += listing(f"{family}_rows", "Sm80Row", [sm80_row(row) for row in rows])
     lines += listing(
@@ -249,7 +254,17 @@ def rows_file(flash: list[Row], sm80: dict[str, list[Row]], kernels: list[Kernel
     return in_namespace("sdpa_ext", ["launch/rows.h"], [*lines, "}"])
 
 
-def tiles_file(sm80: dict[str, list[Row]]) -> str:
+def flash_tiles_file(flash: list[Row]) -> str:
+    lines = []
+    for direction in DIRECTIONS:
+        tiles = [f"  {flash_tile(row, dtype)}," for row, dtype in compiled_rows(flash, direction)]
+        name = f"k{camel(direction)}Tiles"
+        lines += [f"inline constexpr std::array<FlashTile, {len(tiles)}> {name}{{{{", *tiles, "}};"]
+        lines.append(f"static_assert(std::ranges::is_sorted({name}, {{}}, &FlashTile::group));")
+    return "#pragma once\n#include <array>\n" + in_namespace("sdpa_ext", ["plan/tuning.h"], lines)
+
+
+def sm80_tiles_file(sm80: dict[str, list[Row]]) -> str:
     def array(declaration: str, rows: list[Row]) -> list[str]:
         return [
             f"inline constexpr {declaration}[] = {{",
@@ -269,13 +284,7 @@ def tiles_file(sm80: dict[str, list[Row]]) -> str:
 
 def generate(flash: list[Row], others: list[Row], folder: Path) -> dict[str, str]:
     """The text of each file, by its path in `folder`."""
-    others = sorted(
-        others, key=lambda r: (r.key.kind != TINY, r.key.head_dim, r.key.kind == COMPACT)
-    )
-    sm80 = {
-        "efficient": [row for row in others if row.key.kernel in EFFICIENT_KERNELS],
-        "decode": [row for row in others if row.key.kernel == "decode"],
-    }
+    sm80 = sm80_rows(others)
     found = [k for r in flash for t in DTYPES[r.key.dtype] for k in flash_kernels(r, t).values()]
     found += [
         sm80_kernel(row, dtype, variant)
@@ -287,7 +296,8 @@ def generate(flash: list[Row], others: list[Row], folder: Path) -> dict[str, str
 
     files = {
         "device/ptx/wgmma_instructions.inc": wgmma_instructions(),
-        "plan/sm80_tiles.h": tiles_file(sm80),
+        "plan/flash_tiles.h": flash_tiles_file(flash),
+        "plan/sm80_tiles.h": sm80_tiles_file(sm80),
         "rows.cpp": rows_file(flash, sm80, kernels),
         "sources.cmake": "",
     }

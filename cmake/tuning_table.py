@@ -11,11 +11,12 @@ VARIANTS = ("plain", "alibi", "softcap", "bits", "bias", "dropout", "general", "
 # Of a forward alone.
 PACKED_VARIANTS = ("packed", "invariant", "packed_general", "latent", "latent_general")
 # In rising weight, as in plan/tuning.h.
-TRAITS = ("long", "short", "causal", "fits_128", "few_keys", "few_queries", "small", "tiny")
+ALTERNATIVE_TRAITS = ("fits_128", "few_keys", "few_queries", "small", "tiny")
+TRAITS = ("long", "short", "causal", *ALTERNATIVE_TRAITS)
 # The kind of an sm80 row that serves where the usual one does not fit shared memory.
 COMPACT = "compact"
-# That of one for short sequences.
-TINY = "tiny"
+SM80_KINDS = (COMPACT, "small", "tiny")
+DIRECTIONS = ("forward", "backward")
 
 _FLASH = {"queries": 128, "keys": 128, "stages": 2, "mask_stages": 2, "blocks": 1}
 _BACKWARD = {
@@ -89,6 +90,11 @@ class Key:
         return [] if self.kind == "any" else self.kind.split("+")
 
     @property
+    def is_alternative(self) -> bool:
+        """Whether the row runs only where it is estimated to be faster than the usual one."""
+        return any(trait in ALTERNATIVE_TRAITS for trait in self.traits)
+
+    @property
     def direction(self) -> str:
         """Of a flash row."""
         return self.kernel.removeprefix("split_")
@@ -136,7 +142,7 @@ def parse_row(line: str) -> Row | None:
         ([kernel], DEFAULT_SETTINGS),
         ([dtype], dtypes),
         ([variant], flash_variants if is_flash else ["general"]),
-        (row.key.traits, TRAITS if is_flash else [COMPACT, TINY]),
+        (row.key.traits, TRAITS if is_flash else SM80_KINDS),
         (list(row.settings), DEFAULT_SETTINGS.get(kernel, {})),
     ):
         for word in given:
@@ -154,6 +160,25 @@ def parse_row(line: str) -> Row | None:
         raise ValueError(f"a float32 row {fault}: {line.strip()}")
     traits = sorted(set(row.key.traits), key=[*TRAITS, COMPACT].index)
     return replace(row, key=replace(row.key, kind="+".join(traits) or "any"))
+
+
+def compiled_rows(rows: list[Row], direction: str) -> list[tuple[Row, str]]:
+    """Each flash row of a direction with each of its dtypes, as the build lists them."""
+    of_direction = (row for row in rows if row.key.direction == direction)
+    variants, dtypes = VARIANTS + PACKED_VARIANTS, ("fp16", "bf16", "fp32")  # As in their enums.
+    return sorted(
+        ((row, dtype) for row in of_direction for dtype in DTYPES[row.key.dtype]),
+        key=lambda pair: (variants.index(pair[0].key.variant), dtypes.index(pair[1])),
+    )
+
+
+def sm80_rows(rows: list[Row]) -> dict[str, list[Row]]:
+    """Those of the efficient and of the decoding kernels, as the build lists them."""
+    rows = sorted(rows, key=lambda row: (row.key.head_dim, row.key.kind == COMPACT))
+    return {
+        "efficient": [row for row in rows if row.key.kernel in EFFICIENT_KERNELS],
+        "decode": [row for row in rows if row.key.kernel == "decode"],
+    }
 
 
 def shadowed(rows: list[Row]) -> list[Row]:

@@ -77,6 +77,8 @@ class Kernel:
     family: str
     device: str
     extra_passes: bool = False  # Split keys and a pass for dQ, which small shapes seldom get.
+    usual_rows: bool = False  # Of the tuning tables, and no alternative.
+    keeps_family: bool = True  # Even for a short call, which the other may run faster.
 
     @property
     def backend(self):
@@ -93,12 +95,16 @@ class Kernel:
         """Also poisons outputs and workspaces, so that an element left unwritten shows."""
         _testing.force_portable(self.family == "portable" and self.device != "cpu")
         _testing.force_extra_passes(self.extra_passes)
+        _testing.force_usual_rows(self.usual_rows)
+        _testing.keep_family(self.keeps_family)
         _testing.poison_allocations(True)
         try:
             yield self
         finally:
             _testing.force_portable(False)
             _testing.force_extra_passes(False)
+            _testing.force_usual_rows(False)
+            _testing.keep_family(False)
             _testing.poison_allocations(False)
 
     def attend(self, arguments, route="op"):
@@ -111,31 +117,27 @@ class Kernel:
             return F.scaled_dot_product_attention(**arguments), None
 
     def serving(self, arguments):
-        """The one family that runs a call, and the decoding forward if the call may suit it."""
+        """The families that may run a call, and the decoding forward if the call may suit it."""
         query = arguments["query"]
         widest = max(query.size(-1), arguments["value"].size(-1))
         if self.family == "portable" or query.dtype == torch.float64 or widest > 512:
             return {"portable"}
-        if widest > 256:
-            return {"efficient"}
+        if widest > 256:  # The flash kernels have only a forward, in 16 bits.
+            return {"efficient", self.family if query.dtype != torch.float32 else "efficient"}
         queries = arguments["max_q"] if "max_q" in arguments else query.size(-2)
         keys = arguments["max_k"] if "max_k" in arguments else arguments["key"].size(-2)
         suits_flash = query.dtype != torch.float32 or (widest <= 128 and queries > 64)
         families = {self.family if suits_flash else "efficient"}
-        if query.dtype == torch.float32:
-            is_short = keys <= 32 or (widest > 64 and max(queries, keys) <= 128)
-        else:
-            has_options = arguments.get("attn_mask") is not None or arguments.get("dropout_p")
-            is_short = widest > 128 and has_options and min(queries, keys) <= 64
-        if is_short:  # host/select.cpp tests which direction, and which batch, goes where.
+        if not self.keeps_family:  # host/select.cpp tests which call goes where.
             families.add("efficient")
         few_queries = queries <= (64 if keys >= 1024 else 16)
         return families | {"decode"} if few_queries else families
 
 
 FLASH = Kernel("flash", "flash", "cuda")
-FLASH_PASSES = Kernel("flash_passes", "flash", "cuda", extra_passes=True)
-EFFICIENT = Kernel("efficient", "efficient", "cuda")
+FLASH_PASSES = Kernel("flash_passes", "flash", "cuda", extra_passes=True, usual_rows=True)
+EFFICIENT = Kernel("efficient", "efficient", "cuda", usual_rows=True)
+FASTEST = Kernel("fastest", "flash", "cuda", keeps_family=False)  # As users' calls run.
 PORTABLE = Kernel("portable", "portable", "cuda")
 CPU = Kernel("cpu", "portable", "cpu")
 CUDA_KERNELS = (FLASH, FLASH_PASSES, EFFICIENT)

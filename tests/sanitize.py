@@ -7,7 +7,6 @@ Needs a GPU, compute-sanitizer and cuobjdump on PATH, and a build with -DSDPA_EX
 import argparse
 import ctypes
 import dataclasses
-import itertools
 import os
 import re
 import shutil
@@ -19,20 +18,15 @@ from pathlib import Path
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+import forced_rows
 import sdpa_ext
-from cases import BF16, DTYPE_NAMES, FP16, FP32, Case, Mask
+from cases import BF16, FP16, FP32, Case, Mask
 from pages import paginate
 from sdpa_ext import _C
 from sdpa_ext._C import _testing
 
-sys.path.append(str(Path(__file__).parents[1] / "cmake"))
-
-import tuning_table
-
 # Each tool, and roughly what it costs.
 TOOLS = {"memcheck": 1, "racecheck": 5, "synccheck": 1, "initcheck": 1}
-TUNING_TABLE = Path(__file__).parents[1] / "csrc/plan/tuning.txt"
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 EFFICIENT_DIMS = (32, 64, 96, 128, 192, 256, 320, 384, 512)
 SMALL_SHARED_MEMORY = 99 * 1024
 
@@ -50,53 +44,29 @@ class Call:
     cached_keys: int = 700  # By which a paged sequence's keys outnumber its queries.
     batch_invariant: bool = False
     mods: bool = False
+    forced: forced_rows.Forced | None = None  # Otherwise the usual rows run.
 
     def __str__(self):
         limits = f" sm{self.multiprocessors} smem{self.shared_memory}"
         kinds = {"ragged": self.lengths, "paged": self.page_size, "invariant": self.batch_invariant}
         kinds |= {"deterministic": self.deterministic, "second": self.second, "mods": self.mods}
         named = "".join(f" {kind}" for kind, is_so in kinds.items() if is_so)
-        return f"{self.backend} {self.case}{limits}{named}"
+        return f"{self.backend} {self.case}{limits}{named} {self.forced or ''}".rstrip()
 
 
-def calls_for_flash_rows():
-    variants = {
-        "plain": {},
-        "alibi": {"alibi": True},
-        "softcap": {"softcap": 5.0},
-        "bits": {"mask": Mask("bool", "random", "1HLS")},
-        "bias": {"mask": Mask("bias", "random", "1HLS", gradient=True)},
-        "dropout": {"mask": Mask("bias", "random", "1HLS", gradient=True), "dropout": 0.1},
-        "general": {"mask": Mask(float32=True, gradient=True), "softcap": 5.0, "dropout": 0.1},
-    }
-    keys = [row.key for row in tuning_table.read_rows(TUNING_TABLE) if row.key.variant in variants]
-    for key in keys:
-        case = Case(head_dim=key.head_dim, value_dim=key.value_dim, **variants[key.variant])
-        case = case.but(causal="causal" in key.traits)
-        if "tiny" in key.traits:
-            case = case.but(queries=49, keys=56)
-        elif "few_keys" in key.traits:
-            case = case.but(keys=104)
-        elif "few_queries" in key.traits:
-            case = case.but(queries=100)
-        elif "long" in key.traits:
-            case = case.but(batch=1, heads=1, queries=2100, keys=4100)
-        elif key.kind == "any" and dataclasses.replace(key, kind="short") in keys:
-            case = case.but(queries=2100, heads=1)
-        elif key.kernel == "backward":
-            case = case.but(keys=424)  # Over twice the queries, which rules out a pass for dQ.
-        elif "fits_128" not in key.traits:
-            case = case.but(queries=333)
-        multiprocessors = 0 if "small" in key.traits else 16 if "long" in key.traits else 2
-        for dtype in tuning_table.DTYPES[key.dtype]:
-            yield Call("flash", case.but(dtype=DTYPES[dtype]), multiprocessors)
+def calls_for_forced_rows():
+    """Several work tiles for each block, of which some end early."""
+    for forced in forced_rows.every_row():
+        case = forced.case(queries=forced.row.all_settings.get("queries", 32) + 70, keys=170)
+        yield Call(forced.backend, case, multiprocessors=2, forced=forced)
 
 
 def calls_for_packed_rows():
     """Prefill beside decoding, with split keys; and a mask whose padding moves the tiles."""
-    for row in tuning_table.read_rows(TUNING_TABLE):
-        key = row.key
-        if key.variant not in tuning_table.PACKED_VARIANTS:
+    for key in forced_rows.packed_keys():
+        if key.variant == "packed_general" and key.head_dim > 256:  # For dense batches alone.
+            wide = Case(head_dim=key.head_dim, batch=1, queries=150, keys=130, causal=True)
+            yield from (Call("flash", wide.but(dtype=dtype), 2) for dtype in (BF16, FP16))
             continue
         general = key.variant.endswith("general")
         # With fewer rows or keys than the first, the decoding kernel would run.
@@ -124,16 +94,8 @@ def calls_for_efficient_shapes():
             case = plain.but(dtype=dtype, head_dim=head_dim, lower_right=True)
             for limit in (0, SMALL_SHARED_MEMORY) if head_dim >= 128 else (0,):
                 yield Call("efficient", case, shared_memory=limit, lengths=(70, 1), page_size=5)
-    for dtype, head_dim in itertools.product((BF16, FP16), (320, 512)):  # The wide tiny rows.
-        case = plain.but(dtype=dtype, head_dim=head_dim, queries=70, keys=90, lower_right=True)
-        yield Call("efficient", case)
-        yield Call("efficient", case, lengths=(70, 1), page_size=5, cached_keys=3)
     for dtype in (BF16, FP32):  # The pass for dQ stores dS.
         yield Call("efficient", biased.but(dtype=dtype, head_dim=320))
-    for head_dim in (32, 64, 128):  # The tiny rows.
-        yield Call("efficient", biased.but(dtype=FP32, head_dim=head_dim, queries=50, keys=61), 1)
-        case = plain.but(dtype=FP32, head_dim=head_dim, heads=16, kv_heads=1, lower_right=True)
-        yield Call("efficient", case, 1, lengths=(40, 1), page_size=5, cached_keys=3)
 
 
 def calls_for_decoding():
@@ -229,7 +191,7 @@ def calls_with_mods():
 
 def all_calls():
     groups = (
-        calls_for_flash_rows(),
+        calls_for_forced_rows(),
         calls_for_packed_rows(),
         calls_for_efficient_shapes(),
         calls_for_decoding(),
@@ -277,6 +239,7 @@ def attend_with_mods(query, key, value, **_):
 def run(call):
     """Inputs are made, and results read, on the CPU, which leaves the tools only our kernels."""
     learns = not (call.page_size or call.batch_invariant)
+    learns &= call.forced is None or call.forced.direction == "backward"
     arguments = {
         name: to_gpu(name, x.detach()).requires_grad_(
             learns and x.requires_grad and name != "sinks"
@@ -289,6 +252,7 @@ def run(call):
         arguments["value"] = arguments["key"][..., : call.case.value_dim]
     leaves = [x for x in arguments.values() if torch.is_tensor(x) and x.requires_grad]
     _testing.limit_hardware(call.multiprocessors, call.shared_memory)
+    _testing.force_rows(**call.forced.indices if call.forced else {})
     torch.use_deterministic_algorithms(call.deterministic)
     attend = sdpa_ext.varlen_attention if call.lengths else sdpa_ext.attention
     if call.mods:
@@ -390,6 +354,8 @@ def main():
     calls = [call for call in all_calls() if re.search(options.match, str(call))]
     torch.autograd.set_multithreading_enabled(False)  # Or a slow free can outlive the interpreter.
     _testing.poison_allocations(tool != "initcheck")  # An element that is not written stays NaN.
+    _testing.keep_family(True)
+    _testing.force_usual_rows(True)
     if tool == "coverage":
         return check_coverage(calls)
     for call in calls[int(shard) :: int(shards)]:

@@ -22,6 +22,7 @@ from families import (
     CPU,
     CUDA_KERNELS,
     EFFICIENT,
+    FASTEST,
     FLASH,
     GPU_KERNELS,
     KERNELS,
@@ -100,6 +101,16 @@ def assert_as_accurate_as_stock(kernel, arguments, **options):
 @on_every_kernel(PLAIN, CAUSAL, DECODING)
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_like_a_models(kernel, case, kind):
+    assert_as_accurate_as_stock(kernel, arguments_with(KINDS[kind], case, kernel.device))
+
+
+WIDE = Case(batch=8, heads=8, queries=256, keys=256)
+
+
+@grid(([FASTEST], [WIDE.but(head_dim=512), WIDE.but(dtype=FP32, head_dim=192)]))
+@pytest.mark.parametrize("kind", KINDS)
+def test_wide_heads(kernel, case, kind):
+    """In 16 bits, the forward and the backward run in different families."""
     assert_as_accurate_as_stock(kernel, arguments_with(KINDS[kind], case, kernel.device))
 
 

@@ -11,7 +11,7 @@ import torch
 
 import reference
 import sdpa_ext.flash_attn as flash_attn
-from families import BackwardFamilies, assert_launches
+from families import FLASH, BackwardFamilies, assert_launches
 
 HEADS, DIM = 4, 64
 QUERIES, KEYS = [37, 0, 150, 9], [70, 5, 150, 4]  # The last has rows that causality leaves empty.
@@ -163,7 +163,7 @@ def test_deterministic_repeats_on_the_flash_kernels(name):
     def function(*leaves):
         return call(name, *leaves, lengths, deterministic=True)
 
-    with assert_launches("forward", "backward", among=("flash",)):
+    with FLASH.selected(), assert_launches("forward", "backward", among=("flash",)):
         first, second = (step(function, tensors, torch.bfloat16) for _ in range(2))
     assert all(map(torch.equal, first, second))
 

@@ -86,7 +86,8 @@ def test_explain_says_what_enable_would_do():
     [
         ("auto", Case(), {"flash"}),
         ("efficient", Case(), {"efficient"}),
-        ("auto", Case(head_dim=512), {"efficient"}),
+        ("auto", Case(queries=16, keys=16, head_dim=512), {"efficient"}),
+        ("auto", Case(batch=40, head_dim=512), {"flash", "efficient"}),
         ("auto", Case(queries=1, keys=4096, kv_heads=1), {"decode"}),
         ("auto", Case(FP64), {"portable"}),
     ],

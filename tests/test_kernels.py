@@ -21,7 +21,17 @@ from cases import (
     without_gradients,
 )
 from checking import check
-from families import CPU, CUDA_KERNELS, EFFICIENT, FLASH, FLASH_PASSES, PORTABLE, limited_hardware
+from families import (
+    CPU,
+    CUDA_KERNELS,
+    EFFICIENT,
+    FASTEST,
+    FLASH,
+    FLASH_PASSES,
+    PORTABLE,
+    launches,
+    limited_hardware,
+)
 
 HALVES = (BF16, FP16)
 TILE_DIMS = (32, 64, 128, 256)
@@ -200,7 +210,13 @@ TINY = [
 ]
 
 
-@grid(*everywhere(TINY)[:3])
+@grid(
+    *everywhere(TINY)[:3],
+    (
+        [FASTEST],
+        [c.but(dtype=t, head_dim=d) for t in (BF16, FP32) for d in TILE_DIMS for c in TINY],
+    ),
+)
 def test_keys_that_fit_one_tile(kernel, case):
     check(kernel, case.arguments(kernel.device))
 
@@ -218,12 +234,35 @@ SHORT = [
 
 @pytest.mark.parametrize("multiprocessors", [5, 0], ids="sm{}".format)
 @grid(
-    ([FLASH], [case.but(head_dim=d) for d in (16, 64, 128, 160, 192, 256) for case in SHORT]),
-    ([EFFICIENT], [case.but(head_dim=d) for d in (264, 512) for case in SHORT]),
+    (
+        [FLASH, FASTEST],
+        [c.but(head_dim=d) for d in (16, 64, 128, 160, 192, 256, 264, 512) for c in SHORT],
+    ),
 )
 def test_rows_for_short_sequences(kernel, case, multiprocessors):
     with limited_hardware(multiprocessors=multiprocessors):
         check(kernel, case.arguments(kernel.device))
+
+
+SLICED = [
+    *both_ways(Case(heads=3, queries=200, keys=130), Case(heads=6, kv_heads=2, lower_right=True)),
+    Case(queries=5, keys=3000, heads=4, kv_heads=1, sinks=True),
+    Case(queries=1, keys=1),
+    Case(mask=BIAS, softcap=5.0, alibi=True),
+    Case(mask=Mask("bool", "empty_rows", "B1LS"), window=(70, 9)),
+    Case(mask=Mask("min", "empty_rows", "B1LS")),
+    Case(mask=Mask("bias", "random", "1HLS", float32=True), scale=-0.05),
+]
+
+
+@pytest.mark.parametrize("multiprocessors", [3, 0], ids="sm{}".format)
+@grid(
+    ([FLASH], [c.but(dtype=t, head_dim=d) for t, d in ((BF16, 512), (FP16, 320)) for c in SLICED])
+)
+def test_the_flash_forward_over_head_dim_256(kernel, case, multiprocessors):
+    with limited_hardware(multiprocessors=multiprocessors), launches() as launched:
+        check(kernel, case.arguments(kernel.device), cancellation=case.keys == 1)
+    assert launched == {"flash_forward": 1, "efficient_backward": 1}
 
 
 WINDOWS = Case(head_dim=32, batch=61, queries=49, keys=49)
@@ -293,7 +332,7 @@ WIDE = [264, 320, 384, 448, 504, 512, (512, 64), (64, 512)]
 @grid(([FLASH], with_dims(BF16, [*range(8, 257, 8), *UNEQUAL])))
 @pytest.mark.parametrize("queries, keys", [(200, 328), (333, 700), (100, 328)])
 def test_head_dims_on_a_full_chip(kernel, case, queries, keys):
-    """The rows for small calls serve any narrower head, so only these reach all the others."""
+    """On a chip that it does not fill, a call mostly runs an alternative to its usual row."""
     with limited_hardware(multiprocessors=2):
         check(kernel, case.but(queries=queries, keys=keys).arguments(kernel.device))
 
@@ -304,7 +343,7 @@ def test_head_dims_on_a_full_chip(kernel, case, queries, keys):
     ([EFFICIENT], with_dims(BF16, WIDE) + with_dims(FP16, [320, 512])),
     ([EFFICIENT], with_dims(FP32, [4, 8, 20, 40, 72, 96, 100, 160, 192, 224, *UNEQUAL, *WIDE])),
     ([FLASH, FLASH_PASSES], with_dims(FP32, [*range(4, 133, 4), (64, 32), (32, 128), (128, 20)])),
-    ([FLASH], with_dims(BF16, [512])),
+    ([FLASH], with_dims(BF16, [*WIDE, (320, 384), (328, 136)]) + with_dims(FP16, [320, 512])),
     ([CPU, PORTABLE], with_dims(FP32, [8, 72, 512, (192, 128)])),
 )
 def test_head_dims(kernel, case):
@@ -475,6 +514,18 @@ STEPS = [
 ]
 
 
-@grid(*everywhere(STEPS, dims=(*TILE_DIMS, 72), dtypes=[BF16]), *everywhere(STEPS, [128], [FP16]))
+@grid(
+    *everywhere(STEPS, dims=(*TILE_DIMS, 72), dtypes=[BF16]),
+    *everywhere(STEPS, [128], [FP16]),
+    (
+        [FASTEST],
+        [
+            case.but(keys=keys)
+            for keys in (1500, 1000, 20)
+            for case in STEPS
+            if not case.key_lengths
+        ],
+    ),
+)
 def test_decode_shapes(kernel, case):
     check(kernel, case.arguments(kernel.device))

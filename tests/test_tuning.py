@@ -196,7 +196,7 @@ def test_a_row_that_packs_heads_is_timed_on_calls_that_must(variant):
 
 def test_kernels_are_counted_by_direction_and_dtype():
     rows = [row(), row(direction="backward", dtype="bf16"), row("causal", dtype="fp16")]
-    assert tune.kernel_indices(rows) == [1, 0, 2]
+    assert tune.kernel_indices(rows) == [2, 0, 1]
 
 
 @pytest.mark.parametrize(

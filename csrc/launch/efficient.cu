@@ -3,46 +3,43 @@
 #include "device/sm80/efficient/preprocess.cuh"
 #include "launch/element.cuh"
 #include "launch/merge.h"
+#include "launch/probes.h"
 #include "launch/rows.h"
 #include "launch/runtime.h"
 #include "launch/scratch.h"
 #include "launch/split_sums.h"
-#include "plan/efficient_plan.h"
+#include "plan/efficient_choice.h"
 
 namespace sdpa_ext::cuda {
 namespace {
 
 using namespace efficient;
 
-int row_for(Pass pass, const Problem& problem, const Hardware& hardware) {
-  const int dim = greater(problem.head_dim, problem.value_dim);
-  const int row = find_tile(pass, size_of(problem.dtype), dim, hardware.shared_memory,
-                            suits_tiny_rows(problem, hardware));
-  if (row >= 0) return row;
-  throw std::runtime_error("sdpa_ext: no efficient kernel serves head dim " + std::to_string(dim) +
-                           " in " + std::to_string(hardware.shared_memory) +
-                           " bytes of shared memory");
+void check_served(int row, const Problem& problem, const Hardware& hardware) {
+  if (row >= 0) return;
+  throw std::runtime_error("sdpa_ext: no efficient kernel serves head dim " +
+                           std::to_string(greater(problem.head_dim, problem.value_dim)) + " in " +
+                           std::to_string(hardware.shared_memory) + " bytes of shared memory");
+}
+
+Choice choose_rows(const Problem& problem, bool backward, const Context& context) {
+  AllowedRows rows = backward ? probes.backward_rows() : probes.forward_rows();
+  // They read no pages, and each would be one more kernel to compile for a mod.
+  rows.alternatives &= !problem.is_paged() && context.mod == nullptr;
+  const Choice choice = choose(problem, backward, context.hardware, rows);
+  check_served(choice.queries.row, problem, context.hardware);
+  return choice;
 }
 
 // Of any pass but the mask's gradient.
-struct PassPlan {
-  int row;
-  Grid grid;
-  int splits;
-
-  PassPlan(Pass pass, const Problem& problem, const Hardware& hardware)
-      : row(row_for(pass, problem, hardware)),
-        grid(plan_grid(problem, kTiles[row], hardware)),
-        splits(count_splits(problem, kTiles[row], grid, hardware)) {}
-
-  void run(Arguments& arguments, const Context& context) const {
-    arguments.grid = grid;
-    efficient_rows()[row]
-        .kernel(arguments.problem.dtype, arguments.problem.is_paged())
-        .launch(&arguments, {grid.blocks(), static_cast<unsigned>(splits)}, context,
-                LaunchOrder::Early);
-  }
-};
+void run_pass(const PassChoice& pass, Arguments& arguments, const Context& context) {
+  const Problem& problem = arguments.problem;
+  arguments.grid = plan_grid(problem, kTiles[pass.row], context.hardware);
+  efficient_rows()[pass.row]
+      .kernel(problem.dtype, problem.is_paged())
+      .launch(&arguments, {arguments.grid.blocks(), static_cast<unsigned>(pass.splits)}, context,
+              LaunchOrder::Early);
+}
 
 Arguments preprocess(const Problem& problem, const BlockMap& blocks, const Outputs& outputs,
                      const Gradients& gradients, Context& context) {
@@ -69,7 +66,10 @@ void sum_mask_copies(const Arguments& arguments, const Context& context) {
 void run_mask_gradient(Arguments& arguments, Context& context) {
   const Problem& problem = arguments.problem;
   const ScoreTensor& gradient = arguments.gradients.mask;
-  const int row = row_for(Pass::MaskGradient, problem, context.hardware);
+  const int row =
+      find_tile(Pass::MaskGradient, size_of(problem.dtype),
+                greater(problem.head_dim, problem.value_dim), context.hardware.shared_memory);
+  check_served(row, problem, context.hardware);
   MaskPlan& plan = arguments.mask_plan;
   plan = plan_mask_gradient(problem, gradient, kTiles[row], context.hardware);
   if (plan.splits > 1) plan.copies = context.allocate<float>(plan.splits * plan.elements);
@@ -82,17 +82,17 @@ void run_mask_gradient(Arguments& arguments, Context& context) {
 
 void efficient_forward(const Problem& problem, const Outputs& outputs, Context& context) {
   Arguments arguments{problem, map_blocks(problem, context), outputs};
-  const PassPlan pass(Pass::Forward, problem, context.hardware);
+  const PassChoice pass = choose_rows(problem, /*backward=*/false, context).queries;
   arguments.split_results = allocate_split_results(problem, pass.splits, context);
-  pass.run(arguments, context);
+  run_pass(pass, arguments, context);
   merge_splits(problem, outputs, arguments.split_results, context);
 }
 
 void efficient_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                         Context& context) {
   const BlockMap blocks = map_blocks(problem, context);
-  const PassPlan keys(Pass::KeyValueGradient, problem, context.hardware);
-  const PassPlan queries(Pass::QueryGradient, problem, context.hardware);
+  const Choice choice = choose_rows(problem, /*backward=*/true, context);
+  const PassChoice &queries = choice.queries, &keys = choice.keys;
   SplitSum query{}, key{}, value{};
   if (queries.splits > 1) {
     query = split_by_queries(problem, gradients.query, problem.head_dim, queries.splits, context);
@@ -117,9 +117,9 @@ void efficient_backward(const Problem& problem, const Outputs& outputs, const Gr
   arguments.grad_scores = grad_scores;
   arguments.parts[0] = key.parts;
   arguments.parts[1] = value.parts;
-  keys.run(arguments, context);
+  run_pass(keys, arguments, context);
   arguments.parts[0] = query.parts;
-  queries.run(arguments, context);
+  run_pass(queries, arguments, context);
   sum_splits({query, key, value}, problem.dtype, context);
   if (grad_scores.data != nullptr) {
     sum_mask_copies(arguments, context);

@@ -6,16 +6,6 @@
 
 namespace sdpa_ext::cuda {
 
-// Whether the bits of so many blocks are small, or no larger than the query, key and value. Scratch
-// memory then stays linear in the length.
-inline bool bits_are_cheap(const Problem& problem, int64_t blocks) {
-  constexpr double kSmallBytes = 64 << 20;
-  const double rows =
-      1.0 * problem.heads * problem.query_length + 2.0 * problem.kv_heads * problem.key_length;
-  const double inputs = problem.batch * rows * problem.head_dim * size_of(problem.dtype);
-  return 1.0 * blocks * MaskBits::kWords * sizeof(uint32_t) <= greater(inputs, kSmallBytes);
-}
-
 // Gives `bits` words for `blocks` blocks in so many `orders`, from 0 to 2. Returns `map_bytes` more
 // of the same allocation, which costs the host less than two.
 inline uint8_t* allocate_map_and_bits(int64_t map_bytes, int64_t blocks, int orders, MaskBits& bits,

@@ -1,7 +1,9 @@
-// Process-wide settings through which tests reach paths that their calls would seldom take.
+// Process-wide settings through which tests and tuning reach paths that calls would seldom take.
 #pragma once
 
 #include <atomic>
+
+#include "plan/estimate.h"
 
 namespace sdpa_ext::cuda {
 
@@ -9,6 +11,12 @@ struct Probes {
   std::atomic<bool> force_extra_passes{false};   // Split keys and a pass for dQ, even at a loss.
   std::atomic<bool> refuse_tensor_maps{false};   // As some driver might.
   std::atomic<bool> compile_at_run_time{false};  // Even the kernels that are precompiled.
+  std::atomic<bool> force_usual_rows{false};
+  std::atomic<int> forward_row{-1};  // In the table of the kernel that runs.
+  std::atomic<int> backward_row{-1};
+
+  AllowedRows forward_rows() const { return {!force_usual_rows, forward_row}; }
+  AllowedRows backward_rows() const { return {!force_usual_rows, backward_row}; }
 };
 
 inline Probes probes;

@@ -4,6 +4,7 @@
 #include "launch/mask_bits.h"
 #include "launch/runtime.h"
 #include "plan/tile_count.h"
+#include "plan/variant.h"
 
 namespace sdpa_ext::cuda {
 namespace {

@@ -6,6 +6,7 @@
 
 #include <climits>
 
+#include "plan/hardware.h"
 #include "plan/tuning.h"
 
 namespace sdpa_ext {
@@ -43,21 +44,19 @@ inline bool turns_would_queue(const Problem& problem, const Hardware& hardware) 
   return steps < 8 * hardware.multiprocessors;
 }
 
-// A row that `splits_dq` has a pass for it, which pays up to `dq_most_keys`. It is taken unless it
-// would pad the problem more than the other strategies' row. Float32 has no other strategy.
-template <class Rows>
-auto find_backward_row(const Rows& rows, const Problem& problem, VariantName variant,
-                       const Situation& situation, int keys_against) {
-  const auto* fused =
-      find_row(rows, problem, variant, situation, [](const auto& row) { return !row.splits_dq; });
-  const auto* split = find_row(rows, problem, variant, situation, [&](const auto& row) {
-    // In a small call the pass takes hardly longer than the preprocess that it replaces.
-    const bool is_cheap = (row.key.traits & (kSmall | kTiny)) && problem.group_size() <= 4;
-    const bool pays =
-        (problem.key_length > row.keys || is_cheap) && keys_against <= row.dq_most_keys;
-    return row.splits_dq && (pays || problem.dtype == DType::Float32);
+// The usual row. One that `splits_dq` has a pass for it, which pays up to `dq_most_keys`. It is
+// taken unless it would pad the problem more than the other strategies' row. Float32 has no other.
+template <class Table>
+auto find_backward_row(const Table& table, const Problem& problem, VariantName variant,
+                       int keys_against) {
+  const auto* fused = find_row(table, problem, variant, [](const FlashTile& row) {
+    return !row.splits_dq && !row.key.is_alternative();
   });
-  return split != nullptr && (fused == nullptr || split->key.waste() <= fused->key.waste()) ? split
+  const auto* split = find_row(table, problem, variant, [&](const FlashTile& row) {
+    const bool pays = problem.key_length > row.keys && keys_against <= row.dq_most_keys;
+    return row.splits_dq && !row.key.is_alternative() && (pays || problem.dtype == DType::Float32);
+  });
+  return split != nullptr && (fused == nullptr || split->key.width() <= fused->key.width()) ? split
                                                                                             : fused;
 }
 

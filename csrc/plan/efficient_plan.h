@@ -9,24 +9,26 @@
 
 namespace sdpa_ext::efficient {
 
-// Tiny rows fit more blocks on a multiprocessor, so that one's loads run beside another's products.
-// Past head dim 64, float32's have so few columns that they pay only on a full chip.
-inline bool suits_tiny_rows(const Problem& problem, const Hardware& hardware) {
-  const int dim = greater(problem.head_dim, problem.value_dim);
-  const int length = greater(problem.query_length, problem.key_length);
-  if (size_of(problem.dtype) == 2) return dim > 256 && length <= 128;
-  return length <= 64 &&
-         (dim <= 64 || int64_t{problem.batch} * problem.heads > hardware.multiprocessors);
-}
-
-// The first row of the table that covers the head dims and fits the GPU, or -1. Tiny rows come
-// first, then narrower ones, and of two as wide, the faster.
-constexpr int find_tile(Pass pass, int element_bytes, int dim, int shared_memory,
-                        bool tiny = false) {
+// The usual row: the first that covers the head dims and fits the GPU, or -1. Narrower rows come
+// first, and of two as wide, the faster.
+constexpr int find_tile(Pass pass, int element_bytes, int dim, int shared_memory) {
   for (int row = 0; row < std::ssize(kTiles); ++row) {
     const Config& config = kTiles[row];
     if (config.pass == pass && config.element_bytes == element_bytes && dim <= config.dim &&
-        config.shared_memory() <= shared_memory && (!config.is_tiny || tiny)) {
+        config.shared_memory() <= shared_memory && !config.is_alternative) {
+      return row;
+    }
+  }
+  return -1;
+}
+
+// The alternative for dK and dV that goes with one for dQ, or -1.
+constexpr int partner_of(const Config& of_queries, int shared_memory) {
+  for (int row = 0; row < std::ssize(kTiles); ++row) {
+    const Config& config = kTiles[row];
+    if (config.is_alternative && config.transposed() && config.dim == of_queries.dim &&
+        config.element_bytes == of_queries.element_bytes &&
+        config.shared_memory() <= shared_memory) {
       return row;
     }
   }
@@ -70,19 +72,21 @@ inline Grid plan_grid(const Problem& problem, const Config& config, const Hardwa
   return grid;
 }
 
-// Among how many blocks the streamed tiles of each of the grid's are dealt, to fill the chip.
-inline int count_splits(const Problem& problem, const Config& config, const Grid& grid,
-                        const Hardware& hardware) {
+// Among how many blocks the streamed tiles of each work tile are dealt, to fill the chip.
+inline int count_splits(const Problem& problem, const Config& config, const Hardware& hardware) {
+  const int64_t blocks =
+      int64_t{problem.batch} * (config.transposed() ? problem.kv_heads : problem.heads) *
+      ceil_div(config.transposed() ? problem.key_length : problem.query_length, config.rows);
+  if (2 * blocks > hardware.multiprocessors) return 1;
   const Sequence sequence = longest_sequence(problem);
   const int64_t steps =
       config.transposed()
           ? int64_t{problem.group_size()} * ceil_div(problem.query_length, config.columns)
           : ceil_div(sequence.keys_seen_by({0, problem.query_length}).size(), config.columns);
-  const int splits = lesser<int64_t>(hardware.multiprocessors / grid.blocks(), steps);
+  const int splits = lesser<int64_t>(hardware.multiprocessors / blocks, steps);
   // Joining the splits takes about as long as this many multiply-adds take a block.
   const double join = config.element_bytes == 4 ? 1.5e6 : 4e6;
-  const int products = config.pass == Pass::Forward ? 2 : config.transposed() ? 4 : 3;
-  const double step = 1.0 * products * config.rows * config.columns * config.dim;
+  const double step = 1.0 * config.products() * config.rows * config.columns * config.dim;
   return splits > 1 && step * (steps - ceil_div<int64_t>(steps, splits)) > join ? splits : 1;
 }
 

@@ -8,14 +8,9 @@
 
 namespace sdpa_ext {
 
-struct KeySplits {
-  int count;
-  double microseconds;  // An estimate for an H100, by which plans are compared.
-};
-
 // With `merges_anyway`, there are as many as can run at once.
-inline KeySplits plan_key_splits(const Problem& problem, int tile_queries, int tile_keys,
-                                 int resident_blocks, bool merges_anyway = false) {
+inline int choose_key_splits(const Problem& problem, int tile_queries, int tile_keys,
+                             int resident_blocks, bool merges_anyway = false) {
   // A step's softmax costs as much as 256 more columns, and its latencies as 64 more queries.
   constexpr double kProductsPerMicrosecond = 9.4e6;
   constexpr double kMergeMicroseconds = 3.0;
@@ -32,11 +27,12 @@ inline KeySplits plan_key_splits(const Problem& problem, int tile_queries, int t
   const int64_t tiles = batch_heads * ceil_div(problem.query_length, tile_queries);
   const double floats = static_cast<double>(batch_heads) * problem.query_length * problem.value_dim;
 
-  KeySplits best{1, step * steps};
+  int best = 1;
+  double least = step * steps;
   for (int count = 2; count <= steps && count * tiles <= resident_blocks; ++count) {
     const double microseconds = step * ceil_div(steps, count) + kMergeMicroseconds +
                                 count * floats / kMergedFloatsPerMicrosecond;
-    if (microseconds < best.microseconds || merges_anyway) best = {count, microseconds};
+    if (microseconds < least || merges_anyway) best = count, least = microseconds;
   }
   return best;
 }

@@ -40,7 +40,8 @@ inline bool packing_outruns_decoding(const Problem& problem) {
   const int64_t rows = int64_t{problem.group_size()} * problem.query_length;
   const bool is_narrow = widest_dim(problem) <= 64;
   if (rows > 16 && bytes >= 16 << 20 && (!is_narrow || problem.key_length > 64)) return true;
-  if (rows >= 32 && !is_narrow && (bytes >= 2 << 20 || int64_t{problem.batch} * problem.heads >= 1024))
+  if (rows >= 32 && !is_narrow &&
+      (bytes >= 2 << 20 || int64_t{problem.batch} * problem.heads >= 1024))
     return true;
   return lengths_may_differ(problem) && problem.key_length >= 4096 && bytes >= 512 << 20;
 }

@@ -40,10 +40,10 @@ inline int choose_splits(const Problem& problem, int key_tiles, int tile_queries
   // Even tiles can be made to fill whole rounds, and so can a group's long ones under a causal
   // edge. Every count is tried for those.
   const bool grouped_edge = problem.window.bounded() && problem.group_size() > 1;
-  const double worth_it = grouped_edge ? 0.97 : 0.95;
   int best = 1;
   for (int splits = 2; splits <= 64 && splits <= steps;
        splits += uneven && !grouped_edge ? splits : 1) {
+    const double worth_it = grouped_edge ? 0.97 : best > 1 && !uneven ? 0.985 : 0.95;
     if (duration(splits) < worth_it * duration(best)) best = splits;
   }
   return best;
@@ -58,11 +58,18 @@ inline int splits_for_the_cache(int batch_heads, int key_tiles, int64_t steps, i
   // A last group of the wrong size loses about half a group's time, which is little among many.
   constexpr int kStepsWorthARound = 40;
   if (tiles >= 6 * blocks && tiles * kStepsWorthARound >= steps * blocks) return 1;
-  const int group = clamp(2 * blocks / key_tiles, 1, batch_heads);
-  const double rounds = 1.0 * (group + batch_heads % group) * key_tiles / blocks;
-  if (rounds > 1.8 && rounds < 2.3) return 1;
-  const int most = clamp(2 * blocks / key_tiles, 3, 8);  // One (batch, head) is the smallest group.
-  return clamp<int64_t>(steps / 32, 1, most);
+  const auto last_rounds = [&](int splits) {
+    const int group = clamp(2 * blocks / (key_tiles * splits), 1, batch_heads);
+    return 1.0 * (group + batch_heads % group) * key_tiles * splits / blocks;
+  };
+  if (last_rounds(1) > 1.8 && last_rounds(1) < 2.3) return 1;
+  // One (batch, head) is the smallest group.
+  constexpr int kLeastSteps = 26;
+  const int most = clamp<int64_t>(steps / kLeastSteps, 1, clamp(2 * blocks / key_tiles, 3, 8));
+  for (int splits = most; splits > 1; --splits) {
+    if (last_rounds(splits) > 1.65 && last_rounds(splits) < 2.3) return splits;
+  }
+  return most;
 }
 
 }  // namespace sdpa_ext

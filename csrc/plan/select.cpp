@@ -4,7 +4,9 @@
 #include <charconv>
 
 #include "plan/decode_plan.h"
-#include "plan/packing.h"
+#include "plan/efficient_choice.h"
+#include "plan/flash_choice.h"
+#include "plan/flash_tiles.h"
 
 namespace sdpa_ext {
 namespace {
@@ -51,47 +53,29 @@ const char* obstacle_to_flash(const Problem& problem, const Request& request,
   return nullptr;
 }
 
-// Of a call that both families serve, or null.
-const char* why_efficient_is_faster(const Problem& problem, const Request& request,
-                                    const Hardware& hardware) {
-  if (request.has_mod || problem.is_paged()) return nullptr;
-  const auto [shorter, longer] = std::minmax(problem.query_length, problem.key_length);
-  if (problem.dtype == DType::Float32) {
-    if (problem.key_length <= 32) return "a float32 call has at most 32 keys";
-    const bool is_small = widest_dim(problem) > 64 && longer <= 128 &&
-                          int64_t{problem.batch} * problem.heads <= hardware.multiprocessors;
-    return is_small ? "a float32 call is too small to repay a copy of its keys" : nullptr;
-  }
-  // The flash rows for these are 256 wide, and their backward has 128 keys in a tile.
-  const bool is_short = (request.direction == Direction::Forward ? longer : shorter) <= 64;
-  return is_short && widest_dim(problem) > 128 && (problem.has_mask() || problem.has_dropout())
-             ? "short sequences have a mask or dropout, and a head dim over 128"
-             : nullptr;
+// Of a float32 call that both families serve, or null.
+const char* why_efficient_is_faster(const Problem& problem, const Hardware& hardware) {
+  if (problem.key_length <= 32) return "a float32 call has at most 32 keys";
+  const bool is_small = widest_dim(problem) > 64 &&
+                        greater(problem.query_length, problem.key_length) <= 128 &&
+                        int64_t{problem.batch} * problem.heads <= hardware.multiprocessors;
+  return is_small ? "a float32 call is too small to repay a copy of its keys" : nullptr;
 }
 
-// Whether a flash forward with packed heads can run. It repeats bit for bit.
+// Whether a flash forward with packed heads can run, at some head dim. It repeats bit for bit.
 bool can_pack(const Problem& problem, const Request& request, const Hardware& hardware,
               const Build& build) {
-  const bool dims_fit = widest_dim(problem) <= kMaxFlashHeadDim || is_latent(problem);
   return request.direction == Direction::Forward && !request.has_mod && !problem.has_dropout() &&
-         dims_fit && size_of(problem.dtype) == 2 &&
-         obstacle_to_hopper(request, hardware, build) == nullptr;
+         size_of(problem.dtype) == 2 && obstacle_to_hopper(request, hardware, build) == nullptr;
 }
 
 // Of a call that both serve. The flash kernel loads more keys ahead and starts no block for a head,
 // but unless it packs them, each of a group's heads reads the keys again.
 bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
   if (problem.is_paged()) return packing_outruns_decoding(problem);
-  if (problem.changes_scores() || !problem.scale_can_wait()) return false;
-  const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
-  if (problem.has_mask()) {
-    // Several blocks of a tiny row share a multiprocessor, but a bool mask must first become bits.
-    const bool is_tiny = problem.key_length <= 64 && widest_dim(problem) <= 64;
-    return is_tiny && problem.group_size() == 1 &&
-           (problem.mask.dtype == problem.dtype ||
-            (problem.mask.dtype == DType::Bool && batch_heads >= 4 * hardware.multiprocessors));
-  }
+  if (!has_plain_scores(problem)) return false;
   if (gains_by_packing(problem)) return true;
+  const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
   if (batch_heads <= hardware.multiprocessors && problem.key_length <= 2048) return true;
   // Narrow heads decode faster only while one warp holds all the queries.
   const bool is_light =
@@ -104,6 +88,50 @@ const char* obstacle_to_paged_flash(const Problem& problem) {
   if (problem.has_dropout()) return "a paged call has dropout";
   const bool loads_are_large = problem.pages.width == 1 || problem.pages.size.value() % 8 == 0;
   return loads_are_large ? nullptr : "the page size is no multiple of 8";
+}
+
+// The estimates know the batch's work, and the kernels that would do it.
+bool can_estimate(const Problem& problem, const Request& request) {
+  return !request.has_mod && size_of(problem.dtype) == 2 && !problem.is_paged() &&
+         !problem.is_ragged() && problem.key_lengths == nullptr;
+}
+
+// Of a forward with a head dim over 256. The wide kernel skips nothing that a mask hides.
+bool wide_flash_is_faster(const Problem& problem, const Request& request,
+                          const Hardware& hardware) {
+  const FlashTile* row = find_row(kForwardTiles, problem, VariantName::PackedGeneral);
+  if (row == nullptr || request.keeps_family) return row != nullptr;
+  if (problem.has_mask() && problem.mask.head_stride == 0 && problem.key_length > 256) return false;
+  return flash::estimate_wide(*row, problem, hardware) <
+         efficient::choose(problem, /*backward=*/false, hardware).microseconds;
+}
+
+// Of a short call that the flash kernels serve. The others start sooner, have smaller tiles, and
+// read a mask as it is.
+Kernel fastest_kernel(const Problem& problem, const Request& request, const Hardware& hardware) {
+  const bool backward = request.direction == Direction::Backward;
+  const auto route =
+      mask_gradient_route(problem, request.learns_mask ? problem.mask : ScoreTensor{});
+  double least =
+      backward
+          ? flash::choose_backward(kBackwardTiles, problem, backward_variant_for(problem, route),
+                                   route, false, hardware)
+                .microseconds
+          : flash::choose_forward(kForwardTiles, problem, variant_for(problem), hardware)
+                .microseconds;
+  Kernel fastest = Kernel::Flash;
+
+  const efficient::Choice choice = efficient::choose(problem, backward, hardware);
+  const double microseconds =
+      choice.microseconds + (request.learns_mask ? efficient::estimate_mask_gradient(problem) : 0);
+  // Up to head dim 128, their usual rows are no match for the flash kernels'.
+  if (microseconds < least &&
+      (efficient::kTiles[choice.queries.row].is_alternative || widest_dim(problem) > 128)) {
+    least = microseconds, fastest = Kernel::Efficient;
+  }
+  const bool decodes = !backward && decode_serves(problem, hardware) &&
+                       estimate_decode(plan_decode(problem, hardware), problem, hardware) < least;
+  return decodes ? Kernel::Decode : fastest;
 }
 
 }  // namespace
@@ -157,8 +185,9 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
   }
   const bool packs = can_pack(problem, request, hardware, build);
   if (request.batch_invariant && request.direction == Direction::Forward) {
-    return packs ? Selection{Kernel::Flash, "it is batch invariant"}
-                 : Selection{Kernel::Portable, "no CUDA kernel is batch invariant for this call"};
+    return packs && (!is_wide(problem) || is_latent(problem))
+               ? Selection{Kernel::Flash, "it is batch invariant"}
+               : Selection{Kernel::Portable, "no CUDA kernel is batch invariant for this call"};
   }
   if (packs && is_latent(problem)) return {Kernel::Flash, "the value is a view of a wide key"};
   if (widest_dim(problem) > kMaxEfficientHeadDim) {
@@ -166,14 +195,31 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
   }
   const char* obstacle = obstacle_to_flash(problem, request, hardware, build);
   if (obstacle == nullptr && problem.is_paged()) obstacle = obstacle_to_paged_flash(problem);
-  if (obstacle == nullptr) obstacle = why_efficient_is_faster(problem, request, hardware);
-  if (request.direction == Direction::Forward && !request.has_mod &&
-      decode_serves(problem, hardware) &&
-      !(obstacle == nullptr && flash_outruns_decoding(problem, hardware))) {
-    return {Kernel::Decode, "there are few queries for each KV head"};
+  const bool forward = request.direction == Direction::Forward;
+  constexpr Selection kFlash{Kernel::Flash,
+                             "the GPU is sm_90, and the flash kernels serve the head dims"};
+  constexpr Selection kDecode{Kernel::Decode, "there are few queries for each KV head"};
+  if (can_estimate(problem, request)) {
+    if (is_wide(problem) && packs) {
+      return wide_flash_is_faster(problem, request, hardware)
+                 ? kFlash
+                 : Selection{Kernel::Efficient, "a head dim is over 256, and it is as fast here"};
+    }
+    if (obstacle == nullptr && !request.keeps_family && efficient::is_short(problem, !forward) &&
+        !(forward && gains_by_packing(problem))) {
+      const Kernel kernel = fastest_kernel(problem, request, hardware);
+      if (kernel == Kernel::Efficient) return {kernel, "its small tiles suit so short a call"};
+      return kernel == Kernel::Flash ? kFlash : kDecode;
+    }
   }
-  if (obstacle != nullptr) return {Kernel::Efficient, obstacle};
-  return {Kernel::Flash, "the GPU is sm_90, and the flash kernels serve the head dims"};
+  if (obstacle == nullptr && problem.dtype == DType::Float32 && !request.keeps_family) {
+    obstacle = why_efficient_is_faster(problem, hardware);
+  }
+  if (forward && !request.has_mod && decode_serves(problem, hardware) &&
+      !(obstacle == nullptr && flash_outruns_decoding(problem, hardware))) {
+    return kDecode;
+  }
+  return obstacle != nullptr ? Selection{Kernel::Efficient, obstacle} : kFlash;
 }
 
 StockKernel best_stock_kernel_beaten(Kernel kernel, DType dtype, bool has_mask,

@@ -22,14 +22,17 @@ struct Plan {
   Selection selection;
 };
 
-Plan plan_for(const Operands& operands, Family family, Direction direction) {
+Plan plan_for(const Operands& operands, Family family, Direction direction,
+              bool learns_mask = false) {
   const at::Device device = operands.query.device();
   Plan plan{device.is_cuda() ? gpu::describe(operands) : operands.problem,
             gpu::hardware_of(device),
             {Kernel::Portable, "it was forced"}};
   if (probes.force_portable) return plan;
   gpu::warn_if_not_built_for(plan.hardware);
-  const Request request{family, direction, operands.mod != nullptr, operands.batch_invariant};
+  const Request request{
+      family,      direction,         operands.mod != nullptr, operands.batch_invariant,
+      learns_mask, probes.keep_family};
   plan.selection = select_kernel(plan.problem, request, plan.hardware, gpu::this_build());
   return plan;
 }
@@ -52,7 +55,7 @@ void launch_forward(const Operands& operands, Family family, const OutputTensors
 
 void launch_backward(const Operands& operands, Family family, const OutputTensors& outputs,
                      const GradientTensors& gradients) {
-  const Plan plan = plan_for(operands, family, Direction::Backward);
+  const Plan plan = plan_for(operands, family, Direction::Backward, gradients.mask.defined());
   Kernel kernel = plan.selection.kernel;
   if (kernel == Kernel::Portable) {
     portable::backward(operands, outputs, gradients);

@@ -99,6 +99,15 @@ void bind_probes(py::module_ module) {
   module.def("launch_counts", &launch_counts);
   module.def("force_portable", [](bool on) { probes.force_portable = on; });
   module.def("force_extra_passes", [](bool on) { cuda::probes.force_extra_passes = on; });
+  module.def("keep_family", [](bool on) { probes.keep_family = on; });
+  module.def("force_usual_rows", [](bool on) { cuda::probes.force_usual_rows = on; });
+  module.def(
+      "force_rows",
+      [](int forward, int backward) {
+        cuda::probes.forward_row = forward;
+        cuda::probes.backward_row = backward;
+      },
+      py::arg("forward") = -1, py::arg("backward") = -1);
   module.def("refuse_tensor_maps", [](bool on) { cuda::probes.refuse_tensor_maps = on; });
   module.def("compile_at_run_time", [](bool on) { cuda::probes.compile_at_run_time = on; });
   module.def("poison_allocations", [](bool on) { probes.poison_allocations = on; });

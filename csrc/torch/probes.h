@@ -14,6 +14,7 @@ namespace sdpa_ext {
 
 struct Probes {
   std::atomic<bool> force_portable{false};
+  std::atomic<bool> keep_family{false};  // See Request.
   std::atomic<bool> poison_allocations{false};
   std::atomic<int> multiprocessor_limit{0};  // 0 is none.
   std::atomic<int> shared_memory_limit{0};

@@ -42,6 +42,24 @@ TEST(a_short_cache_or_a_narrow_window_needs_no_merge) {
   CHECK(plan_decode(problem, kH100).splits == 1);
 }
 
+TEST(narrow_heads_need_more_blocks_to_keep_the_memory_busy) {
+  CHECK(plan_decode(step_of(20, 6315, 64), kH100).splits == 1);
+  CHECK(plan_decode(step_of(20, 6315, 32), kH100).splits == 3);
+}
+
+TEST(many_short_caches_get_a_warp_each) {
+  const auto warps = [](const Problem& problem, AllowedRows rows = {}) {
+    return kDecodeTiles[plan_decode(problem, kH100, rows).row].warps;
+  };
+  for (const int dim : {40, 128, 256}) {
+    Problem problem = step_of(512, 16, dim);
+    CHECK(warps(problem) == 1 && warps(problem, {.alternatives = false}) == 4, dim);
+    CHECK(warps(step_of(2, 500, dim)) == 4 && warps(step_of(512, 513, dim)) == 4, dim);
+    problem.pages = {.width = 1, .count = 512, .size = Divisor(16)};
+    CHECK(warps(problem) == 4, dim);
+  }
+}
+
 TEST(a_masked_block_has_no_more_tiles_than_bits) {
   std::mt19937 random(0);
   char mask;
@@ -56,7 +74,7 @@ TEST(a_masked_block_has_no_more_tiles_than_bits) {
     const Hardware& hardware = trial % 3 ? kH100 : kSmallest;
     const DecodePlan plan = plan_decode(problem, hardware);
     const Interval keys = sequence_of(problem, 0).keys_seen_by({0, problem.query_length});
-    const int tiles = ceil_div(keys.size(), plan.splits * decode_tiling(problem, hardware).keys);
+    const int tiles = ceil_div(keys.size(), plan.splits * kDecodeTiles[plan.row].keys);
     CHECK(tiles <= DecodeTiling::kMostMaskedTiles, trial);
   }
 }

@@ -45,16 +45,21 @@ TEST(too_many_tiles_are_refused) {
   CHECK(refused);
 }
 
-// So that limiting shared memory to 99 KB, or not at all, tests every row.
+// So that limiting shared memory to 99 KB, or not at all, tests every usual row.
 TEST(every_row_is_chosen_on_the_largest_or_the_smallest_gpu) {
   for (const Config& row : kTiles) {
     bool chosen = false;
     for (const int shared_memory : {kLeastSharedMemory, 227 << 10}) {
-      chosen |= find_tile(row.pass, row.element_bytes, row.dim, shared_memory, row.is_tiny) ==
-                &row - kTiles;
+      chosen |= find_tile(row.pass, row.element_bytes, row.dim, shared_memory) == &row - kTiles;
     }
-    CHECK(chosen, &row - kTiles);
-    CHECK(!kTiles[find_tile(row.pass, row.element_bytes, row.dim, 227 << 10)].is_tiny);
+    CHECK(chosen != row.is_alternative, &row - kTiles);
+  }
+}
+
+TEST(an_alternative_for_dq_has_a_partner) {
+  for (const Config& row : kTiles) {
+    const bool needs_one = row.is_alternative && row.pass == Pass::QueryGradient;
+    CHECK(!needs_one || partner_of(row, 227 << 10) >= 0, &row - kTiles);
   }
 }
 
@@ -69,7 +74,7 @@ TEST(a_pass_is_split_only_to_fill_the_chip_with_enough_work) {
     problem.head_dim = problem.value_dim = 128;
     const Config& config = kTiles[find_tile(pass, 2, 128, hopper.shared_memory)];
     const Grid grid = plan_grid(problem, config, hopper);
-    const int count = count_splits(problem, config, grid, hopper);
+    const int count = count_splits(problem, config, hopper);
     CHECK(count == 1 || count * grid.blocks() <= 132, count, grid.blocks());
     return count;
   };

@@ -19,7 +19,7 @@ Problem problem_of(int heads, int queries, int keys) {
 }
 
 int splits_of(const Problem& problem, bool merges_anyway = false) {
-  return plan_key_splits(problem, 128, 128, kBlocks, merges_anyway).count;
+  return choose_key_splits(problem, 128, 128, kBlocks, merges_anyway);
 }
 
 }  // namespace

@@ -61,6 +61,12 @@ TEST(grouped_heads_are_split_unless_they_fill_whole_groups) {
   CHECK(splits_for_the_cache(100, 32, 960, kBlocks) == 1);
 }
 
+TEST(splits_for_the_cache_leave_a_last_group_of_two_rounds) {
+  CHECK(splits_for_the_cache(4, 29, 114, kBlocks) == 4);
+  CHECK(splits_for_the_cache(8, 20, 80, kBlocks) == 3);
+  CHECK(splits_for_the_cache(8, 19, 152, kBlocks) == 3);  // With 4 or 5 it has 2.9 or 1.4.
+}
+
 TEST(many_tiles_are_split_for_the_cache_only_if_they_are_long) {
   CHECK(splits_for_the_cache(15, 64, 1408, kBlocks) == 4);
   CHECK(splits_for_the_cache(15, 64, 256, kBlocks) == 1);

@@ -70,7 +70,7 @@ TEST(hopper_runs_flash_in_16_bits_up_to_head_dim_256) {
 TEST(efficient_takes_what_flash_cannot) {
   Problem wide_values = kPlain;
   wide_values.value_dim = 512;
-  CHECK(selects(Kernel::Efficient, "over 256", wide_values));
+  CHECK(selects(Kernel::Efficient, "over 256", wide_values, {.direction = Direction::Backward}));
   CHECK(selects(Kernel::Efficient, "over 128", problem_of(DType::Float32, 132)));
   CHECK(selects(Kernel::Efficient, "asked for", kPlain, {Family::Efficient}));
   CHECK(selects(Kernel::Efficient, "sm_90", kPlain, {}, kAda));
@@ -129,18 +129,38 @@ TEST(short_float32_calls_run_on_efficient) {
   CHECK(selects(Kernel::Efficient, "32 keys", problem));
 }
 
-TEST(short_wide_calls_with_dropout_run_on_efficient) {
-  const Request backward{.direction = Direction::Backward};
-  Problem problem = problem_of(DType::BFloat16, 160, 64);
-  CHECK(selects(Kernel::Flash, "sm_90", problem, backward));
-  problem.dropout.probability = 0.1f;
+TEST(short_masked_calls_run_on_efficient_unless_they_fill_the_chip) {
+  const bool entry = true;
+  for (const Direction direction : {Direction::Forward, Direction::Backward}) {
+    for (const int dim : {64, 128}) {
+      Problem problem = problem_of(DType::BFloat16, dim, 32);
+      problem.kv_heads = problem.heads;
+      problem.key_length = 32;
+      problem.mask = {const_cast<bool*>(&entry), DType::Bool, 32, 0, 0, 1};
+      CHECK(selects(Kernel::Efficient, "short", problem, {.direction = direction}), dim);
+      CHECK(
+          selects(Kernel::Flash, "sm_90", problem, {.direction = direction, .keeps_family = true}));
+      problem.batch = 64;
+      problem.query_length = problem.key_length = 512;
+      CHECK(selects(Kernel::Flash, "sm_90", problem, {.direction = direction}), dim);
+    }
+  }
+}
+
+TEST(a_wide_forward_runs_on_flash_unless_it_is_tiny_or_can_skip) {
+  Problem problem = problem_of(DType::BFloat16, 512);
   CHECK(selects(Kernel::Flash, "sm_90", problem));
-  CHECK(selects(Kernel::Efficient, "short", problem, backward));
-  problem.key_length = 64;
-  CHECK(selects(Kernel::Efficient, "short", problem));
-  problem.head_dim = problem.value_dim = 128;
-  CHECK(selects(Kernel::Flash, "sm_90", problem));
-  CHECK(selects(Kernel::Flash, "sm_90", problem, backward));
+  CHECK(selects(Kernel::Efficient, "asked for", problem, {Family::Efficient}));
+  CHECK(selects(Kernel::Efficient, "over 256", problem, {.has_mod = true}));
+  CHECK(selects(Kernel::Portable, "batch invariant", problem, {.batch_invariant = true}));
+  bool entry = true;
+  Problem padded = problem, dropped = problem, tiny = problem;
+  padded.mask = {&entry, DType::Bool, 4096, 0, 0, 1};
+  dropped.dropout.probability = 0.1f;
+  tiny.query_length = tiny.key_length = 16;
+  for (const Problem& other : {padded, dropped, tiny}) {
+    CHECK(selects(Kernel::Efficient, "over 256", other));
+  }
 }
 
 TEST(float32_decodes_too) {
@@ -170,26 +190,20 @@ TEST(narrow_heads_decode_only_a_warps_queries) {
   Problem step = problem_of(DType::BFloat16, 32, 16);
   step.kv_heads = step.heads;
   step.batch = 113;
-  step.key_length = 1024;
   CHECK(selects(Kernel::Decode, "few queries", step));
-  for (const int queries : {17, 64}) {
-    step.query_length = queries;
-    CHECK(selects(Kernel::Flash, "sm_90", step), queries);
+  for (const int keys : {1024, 4096}) {
+    step.query_length = 64;
+    step.key_length = keys;
+    CHECK(selects(Kernel::Flash, "sm_90", step), keys);
   }
 }
 
-TEST(a_masked_step_goes_to_flash_only_if_it_is_tiny) {
-  float entry = 0.f;
+TEST(a_large_batch_of_short_caches_decodes) {
   Problem step = problem_of(DType::BFloat16, 64, 1);
   step.kv_heads = step.heads;
-  step.mask = {.data = &entry, .dtype = DType::BFloat16};
+  step.batch = 4096;
+  step.key_length = 8;
   CHECK(selects(Kernel::Decode, "few queries", step));
-  step.key_length = 64;
-  CHECK(selects(Kernel::Flash, "sm_90", step));
-  step.mask.dtype = DType::Bool;
-  CHECK(selects(Kernel::Decode, "few queries", step));
-  step.batch = 100;
-  CHECK(selects(Kernel::Flash, "sm_90", step));
 }
 
 TEST(every_cuda_kernel_reads_pages) {

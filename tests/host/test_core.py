@@ -35,7 +35,8 @@ def build(tmp_path_factory):
         pytest.skip(f"needs the C++ compiler {COMPILER}")
     folder = tmp_path_factory.mktemp("host")
 
-    run(sys.executable, "-B", CSRC.parent / "cmake/generate_kernels.py", folder)
+    generator = CSRC.parent / "cmake/generate_kernels.py"
+    run(sys.executable, "-B", generator, folder, "--flash", CSRC / "plan/tuning.txt")
 
     @cache
     def build(subject):

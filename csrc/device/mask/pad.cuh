@@ -1,33 +1,13 @@
 // Copies a small mask in the query's dtype into aligned rows, which TMA can read.
 #pragma once
 
-#include "device/kv/block_map.h"
+#include "device/mask/pad.h"
 #include "device/ptx/ordering.cuh"
 #include "device/tile/fragment.cuh"
 
 namespace sdpa_ext::flash {
 
 constexpr int kPadThreads = 256;
-constexpr int kPadQueries = BlockMap::kScannedSide;  // The part that one block copies.
-constexpr int kPadKeys = 2 * BlockMap::kScannedSide;
-
-// The mask's own shape, with rows padded to whole swizzle atoms.
-struct PaddedShape {
-  int batch, heads, queries, keys;
-
-  explicit PaddedShape(const Problem& problem)
-      : batch(problem.mask.batch_stride != 0 ? problem.batch : 1),
-        heads(problem.mask.head_stride != 0 ? problem.heads : 1),
-        queries(problem.mask.query_stride != 0 ? problem.query_length : 1),
-        keys(round_up(problem.key_length, 64)) {}
-
-  SDPA_HOST_DEVICE int64_t size() const { return int64_t{batch} * heads * queries * keys; }
-  SDPA_HOST_DEVICE int bands() const { return ceil_div(queries, kPadQueries); }
-  SDPA_HOST_DEVICE int parts_per_band() const { return ceil_div(keys, kPadKeys); }
-  SDPA_HOST_DEVICE int64_t parts() const {
-    return int64_t{batch} * heads * bands() * parts_per_band();
-  }
-};
 
 // Kernels read the mask only in partial tiles. This says whether one of those, of up to 256 by 256,
 // could overlap a part. All threads of the block call it.

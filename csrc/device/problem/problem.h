@@ -87,6 +87,10 @@ struct Dropout {
   int first_batch = 0;                    // Of this problem, in a call that runs as several.
 };
 
+SDPA_HOST_DEVICE bool is_usual_cap(float softcap) {
+  return softcap >= 0x1p-10f && softcap <= 128.f;
+}
+
 // No size is 0: empty problems never reach a kernel.
 struct Problem {
   DType dtype = DType::Float32;

@@ -9,7 +9,6 @@ namespace sdpa_ext::score {
 template <bool kAnyCap>
 struct Softcap : ScoreMod {
   SDPA_HOST_DEVICE static bool is_on(const Problem& problem) { return problem.softcap != 0.f; }
-  SDPA_HOST_DEVICE static bool is_usual(float cap) { return cap >= 0x1p-10f && cap <= 128.f; }
   SDPA_DEVICE static bool has_derivative(const Problem&) { return true; }
 
   template <class Scores, class Site, class Chain>
@@ -22,7 +21,7 @@ struct Softcap : ScoreMod {
         x = __fmul_rn(cap, tanh);
       });
     };
-    if (sizeof(typename Site::Element) == 4 || (kAnyCap && !is_usual(cap))) {
+    if (sizeof(typename Site::Element) == 4 || (kAnyCap && !is_usual_cap(cap))) {
       const float inverse = 1.f / cap;
       with_tanh([&](float x) { return tanhf(x * scale * inverse); });
     } else {

@@ -10,8 +10,6 @@
 #include "launch/split_sums.h"
 #include "launch/user_mod.h"
 #include "plan/bias_pass.h"
-#include "plan/dq_strategy.h"
-#include "plan/query_splits.h"
 
 namespace sdpa_ext::flash {
 namespace {
@@ -29,15 +27,6 @@ bool overflows_cache(const Problem& problem, int key_tiles, const Hardware& hard
   const double most = (problem.group_size() > 1 ? 0.75 : 2.0) * hardware.l2_cache;
   return batch_head > hardware.l2_cache / 4 ||
          batch_head * 2 * hardware.multiprocessors / key_tiles > most;
-}
-
-// Reading a bias that is not broadcast, and storing its gradient, leaves a call bound by memory.
-bool streams_large_bias(const BackwardArguments& arguments) {
-  const Problem& problem = arguments.problem;
-  const double scores =
-      1.0 * problem.batch * problem.heads * problem.query_length * problem.key_length;
-  return arguments.mask_gradient.route == MaskGradientRoute::Rows &&
-         4 * scores >= kBytesWorthACounter;
 }
 
 // Fills in the work queue and the process queue, and returns their counters.
@@ -58,8 +47,7 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
 
   const int size = kMostPasses + 1 + (processes_in_kernel ? 2 * batch_heads : 0) + processing.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
-  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work) ||
-                       streams_large_bias(arguments);
+  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work);
   arguments.queue = {schedule, dynamic ? counters : nullptr};
   processing.claimed = counters + kMostPasses;
   processing.preprocessed = processing.claimed + 1;
@@ -87,21 +75,6 @@ QueryBlocks plan_query_blocks(const Problem& problem, int tile_queries, DqStrate
         context.allocate<float4>(int64_t{count} * blocks.chunks * tile_queries * 4);
   }
   return blocks;
-}
-
-MaskGradientRoute mask_gradient_route(const Problem& problem, const ScoreTensor& gradient) {
-  if (gradient.data == nullptr) return MaskGradientRoute::None;
-  if ((gradient.query_stride == 0 && problem.query_length > 1) || gradient.key_stride == 0) {
-    return MaskGradientRoute::Scatter;
-  }
-  if ((gradient.batch_stride == 0 && problem.batch > 1) ||
-      (gradient.head_stride == 0 && problem.heads > 1)) {
-    return MaskGradientRoute::Tiles;
-  }
-  const bool aligned = size_of(gradient.dtype) == 2 && problem.key_length % 8 == 0;
-  // What the kernel has in shared memory includes the options' derivatives.
-  return aligned && problem.count(OptionEffect::Transforms) == 0 ? MaskGradientRoute::Rows
-                                                                 : MaskGradientRoute::Elements;
 }
 
 MaskGradient plan_mask_gradient(const Problem& problem, const ScoreTensor& gradient,
@@ -157,27 +130,22 @@ TurnWords plan_turns(const BackwardArguments& arguments, int key_tiles, cuda::Co
   return turns;
 }
 
-const cuda::FlashBackwardRow& choose_backward_row(const Problem& problem,
-                                                  const Gradients& gradients, bool ordered,
-                                                  const cuda::Context& context) {
+const cuda::FlashRow& choose_backward_row(const Problem& problem, const Gradients& gradients,
+                                          bool ordered, const cuda::Context& context) {
   const MaskGradientRoute route = mask_gradient_route(problem, gradients.mask);
-  const VariantName variant =
-      route >= MaskGradientRoute::Elements ? VariantName::General : variant_for(problem);
-  const bool forced = cuda::probes.force_extra_passes;
-  const Situation situation = forced ? Situation{} : backward_situation(problem, context.hardware);
-  const bool needs_pass = forced || (ordered && turns_would_queue(problem, context.hardware));
-  int keys_against = needs_pass ? 0 : keys_against_a_pass(problem);
-  // That route stores the dS which the kernel puts in shared memory for the sake of dQ.
-  if (route == MaskGradientRoute::Rows) keys_against = kTooManyForAPass;
-  const auto rows = cuda::flash_backward_rows();
-  return choose_row(rows, problem, variant, "SDPA_EXT_BACKWARD_ROW", context,
-                    [&](VariantName wanted) {
-                      return find_backward_row(rows, problem, wanted, situation, keys_against);
-                    });
+  const bool avoids_accumulator =
+      cuda::probes.force_extra_passes || (ordered && turns_would_queue(problem, context.hardware));
+  const auto find = [&](VariantName variant) {
+    const auto choice =
+        choose_backward(cuda::flash_backward_rows(), problem, variant, route, avoids_accumulator,
+                        context.hardware, cuda::probes.backward_rows());
+    return choice.row;
+  };
+  return choose_row(problem, backward_variant_for(problem, route), context, find);
 }
 
 // The queue has a counter for each pass.
-void run_passes(const cuda::FlashBackwardRow& row, BackwardArguments& arguments, int blocks,
+void run_passes(const cuda::FlashRow& row, BackwardArguments& arguments, int blocks,
                 const cuda::Context& context) {
   const cuda::Grid2D grid{static_cast<unsigned>(blocks)};
   row.kernel->launch(&arguments, grid, context, cuda::LaunchOrder::Early);
@@ -203,7 +171,7 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
   if (mask_has_own_pass) gradients.mask = {};
 
   const MaskTabulation tabulation(problem, context);
-  const FlashBackwardRow& row = choose_backward_row(problem, gradients, ordered, context);
+  const FlashRow& row = choose_backward_row(problem, gradients, ordered, context);
   const auto map_of = [&](const RowTensor& tensor, int columns, int rows) {
     return make_tensor_map(tensor, problem.dtype, columns, rows);
   };

@@ -31,9 +31,14 @@ void postprocess_mask(const BackwardArguments& arguments, const cuda::Context& c
 
 void preprocess_backward(const ProcessArguments& arguments, Counters counters,
                          const cuda::Context& context) {
+  // A narrow tile is so little to read that more of them must be in flight at once.
+  const int tiles = arguments.processing.preprocessed_before;
+  const bool halves =
+      arguments.problem.value_dim <= 64 && tiles > 8 * context.hardware.multiprocessors;
+  const cuda::LaunchShape shape{dim3(tiles), halves ? kPassThreads / 2 : kPassThreads,
+                                cuda::LaunchOrder::Early};
   cuda::with_element(arguments.problem.dtype, [&]<class Element>() {
-    cuda::launch<preprocess_kernel<Element>>(shape_for(arguments.processing.preprocessed_before, 1),
-                                             context, arguments, counters);
+    cuda::launch<preprocess_kernel<Element>>(shape, context, arguments, counters);
   });
 }
 

@@ -14,11 +14,11 @@ constexpr int kMostPasses = 3;
 void preprocess_backward(const ProcessArguments&, Counters, const cuda::Context&);
 
 // In its place, for a row that has this kernel: computes dQ and the LSE and delta.
-void run_grad_query_pass(const cuda::FlashBackwardRow&, const BackwardArguments&,
-                         const SplitQueries&, cuda::Context&);
+void run_grad_query_pass(const cuda::FlashRow&, const BackwardArguments&, const SplitQueries&,
+                         cuda::Context&);
 
 // Follows the main kernel, for a row that has this one: computes a broadcast bias's `gradient`.
-void run_grad_bias_pass(const cuda::FlashBackwardRow&, const BackwardArguments&,
+void run_grad_bias_pass(const cuda::FlashRow&, const BackwardArguments&,
                         const ScoreTensor& gradient, cuda::Context&);
 
 // Rounds the accumulators that are left into the gradients.

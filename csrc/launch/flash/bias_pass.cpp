@@ -23,7 +23,7 @@ SplitSum allocate_parts(const ScoreTensor& gradient, int64_t elements, int split
 
 }  // namespace
 
-void run_grad_bias_pass(const cuda::FlashBackwardRow& row, const BackwardArguments& backward,
+void run_grad_bias_pass(const cuda::FlashRow& row, const BackwardArguments& backward,
                         const ScoreTensor& gradient, cuda::Context& context) {
   constexpr int kQueries = GradBiasArguments::kQueries;
   const Problem& problem = backward.problem;

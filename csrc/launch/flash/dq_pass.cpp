@@ -7,7 +7,7 @@
 
 namespace sdpa_ext::flash {
 
-void run_grad_query_pass(const cuda::FlashBackwardRow& row, const BackwardArguments& backward,
+void run_grad_query_pass(const cuda::FlashRow& row, const BackwardArguments& backward,
                          const SplitQueries& copies, cuda::Context& context) {
   const Problem& problem = backward.problem;
   const auto map_of = [&](const RowTensor& rows) {

@@ -7,45 +7,15 @@
 #include "launch/probes.h"
 #include "launch/scratch.h"
 #include "launch/user_mod.h"
-#include "plan/key_splits.h"
-#include "plan/packing.h"
 
 namespace sdpa_ext::flash {
 namespace {
 
-struct ForwardPlan {
-  const cuda::FlashRow* row;
-  KeySplits splits;
-};
-
-// A small call with few keys would end sooner than a pass over its mask repays.
-VariantName forward_variant(const Problem& problem, const Situation& situation) {
-  const bool reads_mask_itself = situation.small && problem.key_length <= 128 &&
-                                 size_of(problem.dtype) == 2 && needs_a_pass_before(problem);
-  return reads_mask_itself ? VariantName::General : variant_for(problem);
-}
-
-ForwardPlan plan_with(const Problem& problem, const Situation& situation,
-                      const cuda::Context& context) {
-  const auto rows = cuda::flash_forward_rows();
-  const cuda::FlashRow& row = choose_row(
-      rows, problem, forward_variant(problem, situation), "SDPA_EXT_FORWARD_ROW", context,
-      [&](VariantName variant) { return find_row(rows, problem, variant, situation); });
-  return {&row, plan_key_splits(problem, row.queries, row.keys, context.hardware.multiprocessors,
-                                cuda::probes.force_extra_passes)};
-}
-
-// Short tiles and split keys are two ways to fill the chip. With many keys, the second alone is
-// the faster.
-ForwardPlan plan_forward(const Problem& problem, const cuda::Context& context) {
-  Situation situation = forward_situation(problem, context.hardware);
-  if (!situation.small) return plan_with(problem, situation, context);
-  const ForwardPlan small = plan_with(problem, situation, context);
-  situation.small = false;
-  const ForwardPlan usual = plan_with(problem, situation, context);
-  const bool usual_wins =
-      usual.splits.count > 1 && usual.splits.microseconds < small.splits.microseconds;
-  return usual_wins ? usual : small;
+const cuda::FlashRow& choose_forward_row(const Problem& problem, const cuda::Context& context) {
+  return choose_row(problem, variant_for(problem), context, [&](VariantName variant) {
+    const AllowedRows rows = cuda::probes.forward_rows();
+    return choose_forward(cuda::flash_forward_rows(), problem, variant, context.hardware, rows).row;
+  });
 }
 
 }  // namespace
@@ -64,22 +34,24 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
   }
   clear_uncovered_rows(problem, outputs, context);
   const MaskTabulation tabulation(problem, context);
-  const auto [row, splits] = plan_forward(problem, context);
+  const FlashRow& row = choose_forward_row(problem, context);
+  const int splits = choose_key_splits(problem, row.queries, row.keys,
+                                       context.hardware.multiprocessors, probes.force_extra_passes);
   const MaskSource mask =
-      prepare_mask(problem, row->key.variant, row->queries, context, /*transposed_too=*/false);
-  ForwardArguments arguments = forward_arguments(problem, outputs, mask, row->queries, row->keys);
-  arguments.splits = Divisor(splits.count);
-  arguments.split_results = allocate_split_results(problem, splits.count, context);
+      prepare_mask(problem, row.key.variant, row.queries, context, /*transposed_too=*/false);
+  ForwardArguments arguments = forward_arguments(problem, outputs, mask, row.queries, row.keys);
+  arguments.splits = Divisor(splits);
+  arguments.split_results = allocate_split_results(problem, splits, context);
 
-  const Workload work = tiles_of_queries(problem, mask, row->queries);
-  const int blocks = count_blocks(work, row->blocks_per_sm, context.hardware);
+  const Workload work = tiles_of_queries(problem, mask, row.queries);
+  const int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
   arguments.queue.schedule = plan_schedule(work, blocks);
   if (schedules_dynamically(problem, work) && arguments.queue.schedule.size() > blocks) {
     arguments.queue.taken = allocate_zeros<uint32_t>(1, context);
   }
-  split_keys(arguments, row->key.head_dim, row->keys, context);
-  const Grid2D grid{static_cast<unsigned>(blocks), static_cast<unsigned>(splits.count)};
-  row->kernel->launch(&arguments, grid, context, LaunchOrder::Early);
+  split_keys(arguments, row.key.head_dim, row.keys, context);
+  const Grid2D grid{static_cast<unsigned>(blocks), static_cast<unsigned>(splits)};
+  row.kernel->launch(&arguments, grid, context, LaunchOrder::Early);
   merge_splits(problem, outputs, arguments.split_results, context);
 }
 

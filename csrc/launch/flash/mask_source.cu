@@ -1,29 +1,13 @@
 #include "launch/flash/mask_source.h"
 
 #include "device/mask/pad.cuh"
-#include "device/score/score_mods.cuh"
 #include "launch/element.cuh"
 #include "launch/flash/tensor_map.h"
-#include "launch/mask_bits.h"
 #include "launch/runtime.h"
 #include "launch/user_mod.h"
-#include "plan/scan_plan.h"
 
 namespace sdpa_ext::flash {
 namespace {
-
-bool tma_can_read(const ScoreTensor& mask) {
-  const int64_t strides = mask.batch_stride | mask.head_stride | mask.query_stride;
-  return mask.dtype != DType::Bool && mask.key_stride == 1 &&
-         (reinterpret_cast<uintptr_t>(mask.data) | strides * size_of(mask.dtype)) % 16 == 0;
-}
-
-// No larger than the query, key and value, so that scratch memory stays linear in the length.
-bool is_cheap_to_copy(const Problem& problem) {
-  const int64_t rows = int64_t{problem.heads} * problem.query_length +
-                       int64_t{2} * problem.kv_heads * problem.key_length;
-  return PaddedShape(problem).size() <= problem.batch * rows * problem.head_dim;
-}
 
 ScoreTensor padded_copy(const Problem& problem, const BlockMap& map, cuda::Context& context) {
   const DType dtype = problem.dtype;
@@ -44,43 +28,12 @@ ScoreTensor padded_copy(const Problem& problem, const BlockMap& map, cuda::Conte
           1};
 }
 
-bool suits_bias_variant(const Problem& problem) {
-  const ScoreTensor& mask = problem.mask;
-  return mask.dtype == problem.dtype && (tma_can_read(mask) || is_cheap_to_copy(problem));
-}
-
-bool mask_comes_as_bits(const Problem& problem) {
-  return problem.has_mask() && problem.mask.dtype == DType::Bool &&
-         cuda::bits_are_cheap(problem, scan::plan_scan(problem, {}).entry_count());
-}
-
 MaskRoute general_route(const ScoreTensor& mask) {
   if (mask.dtype == DType::Float32 && tma_can_read(mask)) return MaskRoute::Aligned;
   return mask.key_stride == 1 ? MaskRoute::Skewed : MaskRoute::Direct;
 }
 
 }  // namespace
-
-VariantName variant_for(const Problem& problem) {
-  const bool adds_mask = problem.has_mask() && !mask_comes_as_bits(problem);
-  if (!problem.scale_can_wait() || (adds_mask && !suits_bias_variant(problem))) {
-    return VariantName::General;
-  }
-  if (const int options =
-          problem.count(OptionEffect::Adds) + problem.count(OptionEffect::Transforms)) {
-    if (options > 1 || problem.has_mask() || problem.has_dropout()) return VariantName::General;
-    if (score::Alibi::is_on(problem)) return VariantName::Alibi;
-    return score::Softcap<false>::is_usual(problem.softcap) ? VariantName::Softcap
-                                                            : VariantName::General;
-  }
-  if (problem.has_dropout()) return VariantName::Dropout;
-  if (!problem.has_mask()) return VariantName::Plain;
-  return adds_mask ? VariantName::Bias : VariantName::Bits;
-}
-
-bool needs_a_pass_before(const Problem& problem) {
-  return problem.has_mask() && !tma_can_read(problem.mask);
-}
 
 MaskSource prepare_mask(const Problem& problem, VariantName variant, int tile_queries,
                         cuda::Context& context, bool transposed_too) {

@@ -1,13 +1,12 @@
 #include "launch/flash/packed_forward.h"
 
-#include <cstdlib>
-
 #include "device/kv/key_origins.cuh"
 #include "device/sm90/forward/arguments.h"
 #include "device/splits/list_work.cuh"
 #include "device/splits/merge.cuh"
 #include "launch/element.cuh"
 #include "launch/flash/tensor_map.h"
+#include "launch/probes.h"
 #include "launch/runtime.h"
 #include "plan/packing.h"
 
@@ -61,18 +60,18 @@ void merge(const Problem& problem, const Outputs& outputs, const WorkList& list,
 }  // namespace
 
 const FlashRow* find_packed_row(const Problem& problem, bool batch_invariant) {
-#ifdef SDPA_EXT_TUNING
-  if (const char* index = std::getenv("SDPA_EXT_FORWARD_ROW")) {
-    return &flash_forward_rows()[std::atoi(index)];
+  const auto rows = flash_forward_rows();
+  if (const AllowedRows allowed = probes.forward_rows(); allowed.forces_one_of(rows.size())) {
+    return &rows[allowed.forced];
   }
-#endif
-  // A row for few queries is for when its one tile holds all those of a KV head.
+  // An alternative is for when its one tile holds all the queries of a KV head with many keys.
   const auto suits = [&](const FlashRow& row) {
-    return !(row.key.traits & kFewQueries) ||
-           problem.group_size() * problem.query_length <= row.queries;
+    return !row.key.is_alternative() ||
+           (problem.key_length > 256 &&
+            int64_t{problem.group_size()} * problem.query_length <= row.queries);
   };
   const VariantName variant = packed_variant_for(problem, batch_invariant);
-  return find_row(flash_forward_rows(), problem, variant, {}, suits);
+  return find_row(rows, problem, variant, suits);
 }
 
 void packed_forward(const FlashRow& row, const Problem& problem, const Outputs& outputs,

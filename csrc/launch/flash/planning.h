@@ -1,40 +1,31 @@
 // What the forward's and the backward's plans have in common: the choice of a kernel, and the grid.
 #pragma once
 
-#include <cstdlib>
 #include <string>
 
 #include "device/sm90/forward/arguments.h"
 #include "launch/flash/tensor_map.h"
 #include "launch/kernels.h"
 #include "launch/rows.h"
+#include "plan/flash_choice.h"
 #include "plan/schedule.h"
 #include "plan/tile_count.h"
 
 namespace sdpa_ext::flash {
 
-// find(variant) gives the best of `rows` for a variant, or null. A general row serves any.
-template <class Row, class Find>
-const Row& choose_row([[maybe_unused]] std::span<const Row> rows, const Problem& problem,
-                      VariantName variant, [[maybe_unused]] const char* override_name,
-                      const cuda::Context& context, Find find) {
-#ifdef SDPA_EXT_TUNING
-  // The tuning command names the candidate to run.
-  if (const char* index = std::getenv(override_name)) return rows[std::atoi(index)];
-#endif
+// find(variant) gives the row that plan/flash_choice.h chooses, or null.
+template <class Find>
+const cuda::FlashRow& choose_row(const Problem& problem, VariantName variant,
+                                 const cuda::Context& context, Find find) {
   if (context.tabulated_mod != nullptr) variant = VariantName::Bits;
-  const Row* row = find(context.mod != nullptr ? VariantName::Mod : variant);
-  if (const Row* other = variant == VariantName::Bits ? find(VariantName::Bias) : nullptr) {
-    if (row == nullptr || other->key.waste() < row->key.waste()) row = other;
-  }
+  const cuda::FlashRow* row = find(context.mod != nullptr ? VariantName::Mod : variant);
   // The general rows have smaller tiles, which leave a mod more registers.
   constexpr int kTolerableSpill = 320;
   if (row != nullptr && context.mod != nullptr && row->spilled_bytes(context) > kTolerableSpill) {
-    const Row* smaller = find(VariantName::General);
+    const cuda::FlashRow* smaller = find(VariantName::General);
     if (smaller != nullptr && smaller->spilled_bytes(context) < row->spilled_bytes(context))
       row = smaller;
   }
-  if (row == nullptr) row = find(VariantName::General);
   if (row == nullptr) {
     throw cuda::FlashRefused("no row of the tuning table serves this dtype at head dims " +
                              std::to_string(problem.head_dim) + " and " +
@@ -58,15 +49,13 @@ inline bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
   return problem.window.bounded() || batch_heads_differ(problem, mask);
 }
 
-constexpr double kBytesWorthACounter = 192 << 20;
-
 // Whether blocks take work tiles from a counter, and not in strides. Even tiles need one too if
 // they are bound by memory, since multiprocessors get unequal shares of its bandwidth.
 inline bool schedules_dynamically(const Problem& problem, const Workload& work) {
-  const double rows = static_cast<double>(problem.heads) * problem.query_length +
-                      static_cast<double>(problem.kv_heads) * problem.key_length;
-  const double bytes = 2 * rows * problem.batch * (problem.head_dim + problem.value_dim);
-  return work.uneven || (problem.key_length <= 256 && bytes >= kBytesWorthACounter);
+  constexpr double kBytesWorthACounter = 128 << 20;
+  const double bytes = 2 * (query_bytes(problem) + key_bytes(problem)) / size_of(problem.dtype);
+  return work.uneven || streams_mask(problem) ||
+         (problem.key_length <= 256 && bytes >= kBytesWorthACounter);
 }
 
 // These two serve the kernels whose blocks own queries: the forward, and dQ's own pass. split_keys

@@ -16,7 +16,7 @@ struct DecodeTiling {
   int keys;    // In a tile.
   int stages;  // Tiles of keys and values in shared memory.
   int warps;
-  bool is_tiny;  // It serves only few keys, as plan/decode_plan.h chooses.
+  bool is_alternative;  // To a usual row, as plan/decode_plan.h chooses.
 
   // In float32, warps share rows as in the efficient forward, each with a slice of the head dim.
   constexpr int slices() const { return element_bytes == 4 ? lesser(dim / 32, warps) : 1; }
@@ -38,9 +38,14 @@ struct DecodeTiling {
             home};
   }
   constexpr int shared_memory() const { return layout().shared_memory(); }
+  // As many as an H100's shared memory holds, and leave each warp enough registers.
+  constexpr int blocks_per_sm() const {
+    return lesser((228 << 10) / (shared_memory() + 1024), (dim <= 64 ? 16 : 12) / warps);
+  }
 };
 
 struct DecodePlan {
+  int row;  // Of the table.
   int units_per_kv_head;
   int64_t units;
   int splits;

@@ -16,9 +16,7 @@ struct Config : efficient::Shape<ElementType, VariantType, kTiling.layout()> {
   using Arguments = DecodeArguments;
 
   static constexpr int kKeys = kTiling.keys;
-  // As many as an H100's shared memory holds, and leave each warp enough registers.
-  static constexpr int kBlocksPerSm = lesser((228 << 10) / (kTiling.shared_memory() + 1024),
-                                             (kTiling.dim <= 64 ? 16 : 12) / kTiling.warps);
+  static constexpr int kBlocksPerSm = kTiling.blocks_per_sm();
   static constexpr int kFirstStage = kTiling.layout().stage_offset(0);
   static constexpr int kTileBytes = kTiling.layout().tile_bytes(kKeys);
 };

@@ -39,10 +39,11 @@ struct Config {
   int blocks_per_sm;  // Blocks that should fit a multiprocessor together, which bounds the
                       // registers.
   Home home = Home::Shared;
-  bool is_tiny = false;  // It serves only short sequences, as plan/efficient_plan.h chooses.
+  bool is_alternative = false;  // To a usual row, as plan/efficient_choice.h chooses.
 
   constexpr int warps() const { return rows / warp_rows * slices; }
   constexpr bool transposed() const { return pass == Pass::KeyValueGradient; }
+  constexpr int products() const { return pass == Pass::Forward ? 2 : transposed() ? 4 : 3; }
   // Wide rows leave the mask's own pass such small tiles that this one is a better source of dS.
   constexpr bool can_store_grad_scores() const { return pass == Pass::QueryGradient && dim > 128; }
   constexpr int resident_tiles() const { return pass == Pass::Forward ? 1 : 2; }

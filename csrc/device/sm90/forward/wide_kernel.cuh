@@ -1,4 +1,5 @@
-// The flash forward for values over 256 wide. In latent attention they are read from the keys' tile.
+// The flash forward for values over 256 wide. In latent attention they are read from the keys'
+// tile.
 //
 // 64 rows of such an output fill the registers of two warpgroups, so each holds half of the
 // columns. The first, the leader, also makes the weights, and leaves a copy for the other. Shared
@@ -26,7 +27,7 @@ class WideConsumer {
 
  public:
   SDPA_DEVICE WideConsumer(const PackedArguments& arguments, const User& user,
-                             ForwardShared<Config>& shared, int warp)
+                           ForwardShared<Config>& shared, int warp)
       : arguments_(arguments),
         user_(user),
         shared_(shared),
@@ -167,7 +168,7 @@ class WideConsumer {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
     flash_wide_kernel(const __grid_constant__ PackedArguments arguments,
-                        const __grid_constant__ typename Config::User user) {
+                      const __grid_constant__ typename Config::User user) {
   static_assert(fits_shared_memory(Config::shared_bytes(), Config::kBlocks));
   stream_keys<WideConsumer, Config>(arguments, user);
 }
