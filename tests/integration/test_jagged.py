@@ -24,6 +24,7 @@ from target import (
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nested._internal import nested_tensor
 from torch.nested._internal import ops as jagged_ops
 from torch.nested._internal.nested_tensor import (
     NestedTensor,
@@ -35,6 +36,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sdpa_ext
 from cases import BF16, FP32
 from comparison import assert_accurate
+from sdpa_ext.integrations import jagged_views
 
 TENSORS = ("query", "key", "value")
 
@@ -151,6 +153,18 @@ def test_a_jagged_output_is_the_view_that_pytorch_would_make(mode, longest):
         bounds = x._maybe_min_seqlen, longest
         expected = nested_view_from_values_offsets_lengths(rows, offsets, None, 2, *bounds)
         assert traits(out) == traits(expected)
+
+
+def test_an_earlier_trace_leaves_no_mark_on_an_eager_output(monkeypatch):
+    """PyTorch makes the dummy of its views once, and so a trace may leave a fake one."""
+    monkeypatch.setattr(nested_tensor, "_dummy_instance", None)
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        nested_tensor._nt_view_dummy()
+    jagged_views._dummy.cache_clear()
+    x = NestedTensor(torch.randn(12, 2, 16, device=DEVICE), torch.tensor([0, 5, 12], device=DEVICE))
+    with served("forward"):
+        out = sdpa(*[x.transpose(1, 2)] * 3)
+    assert vars(out._values).keys() == vars(x._values).keys()
 
 
 def test_an_eager_jagged_call_skips_pytorchs_slow_constructor(monkeypatch):

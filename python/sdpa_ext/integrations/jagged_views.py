@@ -8,7 +8,6 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.nested._internal.nested_tensor import (
     NestedTensor,
-    _nt_view_dummy,
     get_tensor_symint,
     nested_view_from_values_offsets_lengths,
 )
@@ -79,8 +78,10 @@ def jagged_view(values: torch.Tensor, offsets: torch.Tensor, bounds: Bounds) -> 
 @functools.cache
 def _dummy() -> Jagged:
     """The view op takes a jagged tensor only to dispatch on it. This one has a quicker kernel."""
+    # PyTorch's own is fake if a trace was the first to need it.
     with _disable_current_modes(), torch.inference_mode(False):
-        dummy: Jagged = _nt_view_dummy().detach()
+        offsets = torch.zeros(3, dtype=torch.int64, device="meta")
+        dummy: Jagged = NestedTensor(torch.zeros(3, 3, device="meta"), offsets)
     marks = tuple(vars(dummy._values))  # Where `__init__` tells Dynamo that the ragged dim varies.
 
     @untraced
