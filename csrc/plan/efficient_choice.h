@@ -53,6 +53,7 @@ inline double estimate(const Choice& choice, const Problem& problem, const Hardw
     pass.columns *= config.warp_rows / 16;
     pass.products = config.products() * config.dim / config.slices;
     pass.dim = config.dim * config.warp_rows / 16 / config.slices;
+    // With one stage, a step waits for its own tiles.
     if (config.stages == 1) pass.step_extra = is_float32 && !backward ? 0.93 : 0.55;
     pass.split(splits);
     const PassTime time = time_of(pass, rates, problem, hardware);
@@ -67,8 +68,9 @@ inline double estimate(const Choice& choice, const Problem& problem, const Hardw
 
 // What the mask's gradient adds to a 16-bit backward.
 inline double estimate_mask_gradient(const Problem& problem) {
+  constexpr double kLaunch = 4.8, kMultiplyAddsPerMicrosecond = 23e6;
   const double scores = 1.0 * problem.row_count() * problem.key_length;
-  return 4.8 + scores * greater(problem.head_dim, 64) / 23e6;
+  return kLaunch + scores * greater(problem.head_dim, 64) / kMultiplyAddsPerMicrosecond;
 }
 
 // In 16 bits, alternatives have small tiles, and only short sequences repay them.
@@ -77,11 +79,12 @@ inline bool is_short(const Problem& problem, bool backward) {
                   : problem.key_length <= 1024;
 }
 
-// The blocks of an alternative may also be split until two share each multiprocessor.
+// An alternative may also be split until two blocks share each multiprocessor, or each is left with
+// 64 columns.
 inline int most_splits(const Problem& problem, const Config& config, const Hardware& hardware) {
   const TiledPass pass(problem, config.transposed(), config.rows, config.columns);
-  const double halves = pass.steps * config.columns / 64;
-  return greater(lesser(2 * hardware.multiprocessors / pass.tiles, halves), 1.0);
+  const double most = pass.steps * config.columns / 64;
+  return greater(lesser(2 * hardware.multiprocessors / pass.tiles, most), 1.0);
 }
 
 inline Choice choose(const Problem& problem, bool backward, const Hardware& hardware,
