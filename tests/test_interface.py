@@ -84,18 +84,18 @@ def test_explain_says_what_enable_would_do():
 @pytest.mark.parametrize(
     "backend, case, expected",
     [
-        ("auto", Case(), {"flash"}),
-        ("efficient", Case(), {"efficient"}),
-        ("auto", Case(queries=16, keys=16, head_dim=512), {"efficient"}),
-        ("auto", Case(batch=40, head_dim=512), {"flash", "efficient"}),
-        ("auto", Case(queries=1, keys=4096, kv_heads=1), {"decode"}),
-        ("auto", Case(FP64), {"portable"}),
+        ("auto", Case(), ["flash"]),
+        ("efficient", Case(), ["efficient"]),
+        ("auto", Case(queries=16, keys=16, head_dim=512), ["efficient"]),
+        ("auto", Case(batch=40, head_dim=512), ["flash", "efficient"]),
+        ("auto", Case(queries=1, keys=4096, kv_heads=1), ["decode"]),
+        ("auto", Case(FP64), ["portable"]),
     ],
     ids=str,
 )
 def test_hopper_serves_every_call(backend, case, expected):
     with sdpa_ext.sdpa_kernel(backend):
-        assert kernels_run(case, "cuda") == expected
+        assert kernels_run(case, "cuda") == set(expected)
 
 
 @on(*CUDA_KERNELS)
