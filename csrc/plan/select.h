@@ -51,9 +51,8 @@ struct Request {
   Direction direction = Direction::Forward;
   bool has_mod = false;
   bool batch_invariant = false;
-  bool learns_mask = false;  // A backward computes its gradient.
-  bool keeps_family =
-      false;  // Tests ask for the flash kernels even where the efficient are faster.
+  bool learns_mask = false;   // A backward computes its gradient.
+  bool keeps_family = false;  // Flash even where efficient is faster: for tangents, and in tests.
 };
 
 struct Selection {

@@ -40,8 +40,8 @@ inline const TangentRow* find_tangent_row(const Problem& problem, VariantName va
 // The flash kernels or the portable one. Follows no pointer.
 inline Selection select_tangent_kernel(const Problem& problem, const Hardware& hardware,
                                        const Build& build) {
-  const Selection backward =
-      select_kernel(problem, {.direction = Direction::Backward}, hardware, build);
+  const Selection backward = select_kernel(
+      problem, {.direction = Direction::Backward, .keeps_family = true}, hardware, build);
   if (backward.kernel != Kernel::Flash) return {Kernel::Portable, backward.reason};
   if (problem.dtype == DType::Float32) {
     return {Kernel::Portable, "no CUDA kernel carries tangents in float32"};

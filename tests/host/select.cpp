@@ -254,6 +254,17 @@ TEST(hopper_carries_tangents_in_16_bits_up_to_head_dim_128) {
   CHECK(!fuses(problem_of(DType::Float32, 64)) && !fuses(kPlain, kAda) && !fuses(kPlain, kCpu));
 }
 
+TEST(a_short_call_carries_tangents_though_its_backward_is_efficient) {
+  bool entry = true;
+  Problem tiny = problem_of(DType::Float16, 64, 32);
+  tiny.kv_heads = tiny.heads;
+  tiny.key_length = 32;
+  tiny.mask = {&entry, DType::Bool, 32, 0, 0, 1};
+  const Request backward{.direction = Direction::Backward};
+  CHECK(select_kernel(tiny, backward, kHopper, kFull).kernel == Kernel::Efficient);
+  CHECK(select_tangent_kernel(tiny, kHopper, kFull).kernel == Kernel::Flash);
+}
+
 TEST(every_variant_has_tiles_for_tangents) {
   using enum VariantName;
   for (const VariantName variant : {Plain, Alibi, Bits, Bias, General}) {
