@@ -144,7 +144,7 @@ def flash_tile(row: Row, dtype: str) -> str:
         return braced(*common, settings["query_stages"] > 1 or settings["query_in_registers"] > 0)
     return braced(
         *common,
-        False,
+        settings["key_stages"] > 1,
         settings["passes"],
         settings["process_depth"] > 0,
         settings["staging"] > 0,

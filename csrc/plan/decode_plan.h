@@ -126,10 +126,9 @@ inline double estimate_decode(const DecodePlan& plan, const Problem& problem,
   pass.dim = tiling.dim * (1 + 1.0 * rows / (tiling.warps * DecodeTiling::kRowsPerWarp));
   pass.split(plan.splits);
   const PassTime time = time_of(pass, rates, problem, hardware);
-  const double bytes =
-      query_bytes(problem) * (plan.splits > 1 ? 1 + 2 * plan.splits : 1) + key_bytes(problem);
+  const double memory = memory_time(forward_bytes(problem, plan.splits), rates);
   return rates.launch + rates.merge * (plan.splits > 1) +
-         overlapped(time.longest, time.load, time.cache, memory_time(bytes, rates));
+         overlapped(time.longest, time.load, time.cache, memory);
 }
 
 constexpr int kMostKeysForOneWarp = 512;

@@ -120,6 +120,10 @@ inline double key_bytes(const Problem& problem) {
   return 1.0 * problem.batch * problem.kv_heads * problem.key_length *
          (problem.head_dim + problem.value_dim) * size_of(problem.dtype);
 }
+// Splits write their results in float32, which the merge reads.
+inline double forward_bytes(const Problem& problem, int splits) {
+  return query_bytes(problem) * (splits > 1 ? 1 + 2 * splits : 1) + key_bytes(problem);
+}
 inline double memory_time(double bytes, const Rates& rates) { return bytes / (1e6 * rates.memory); }
 
 // Alternatives to a call's usual row are estimated only if they pad its dims less than twofold.

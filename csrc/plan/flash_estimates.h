@@ -74,11 +74,11 @@ inline double estimate_forward(const FlashTile& row, const Problem& problem,
   const int splits = choose_key_splits(problem, row.queries, row.keys, hardware.multiprocessors);
   TiledPass pass = pass_of(row, problem, /*owns_keys=*/false, row.queries, row.keys, 2);
   pass.blocks_per_sm = row.blocks_per_sm;
-  pass.work_extra = row.frees_queries_early ? 0 : kWaitForQueries;
+  pass.work_extra = row.loads_ahead ? 0 : kWaitForQueries;
   pass.split(splits);
   const PassTime time = time_of(pass, rates, problem, hardware);
 
-  double bytes = query_bytes(problem) * (splits > 1 ? 1 + 2 * splits : 1) + key_bytes(problem);
+  double bytes = forward_bytes(problem, splits);
   if (streams_mask(problem)) {
     // Two buffers do not hide the memory's latency.
     bytes += (row.mask_stages > 2 ? 1.0 : 1.25) * problem.row_count() * problem.key_length *
@@ -136,6 +136,7 @@ inline double estimate_backward(const FlashTile& row, const Problem& problem,
   constexpr double kSecondPass = 5.1, kPostprocess = 3.3, kGeneral = 8.5;
   // Gradients that leave from registers, at head dim 128: dK and dV, and 64 queries' dQ.
   constexpr double kWriteKeys = 0.13, kWriteQueries = 0.6;
+  constexpr double kWaitForKeys = 2;  // Of several warpgroups, likewise at head dim 128.
   const Rates& rates = kBackwardRates;
   const bool is_general = row.key.variant == VariantName::General;
   const bool has_bits = problem.has_mask() && problem.mask.dtype == DType::Bool && !is_general;
@@ -154,6 +155,7 @@ inline double estimate_backward(const FlashTile& row, const Problem& problem,
   const double products = 4.0 + row.passes - row.splits_dq;
   TiledPass keys = pass_with(/*owns_keys=*/true, row.keys, row.queries, products / row.passes);
   keys.blocks_per_sm = row.blocks_per_sm;
+  if (!row.loads_ahead && row.keys > 64) keys.work_extra += kWaitForKeys * dim;
   if (!row.splits_dq && !(row.staging && accumulates)) {
     keys.step_extra += kWriteQueries * row.queries / 64 * dim / row.passes;
   }

@@ -61,7 +61,7 @@ struct FlashTile {
   int keys;
   int blocks_per_sm;
   int mask_stages;
-  bool frees_queries_early;  // A forward can load the next ones while it works on these.
+  bool loads_ahead;  // A block loads its next work tile's own rows while it works on this one.
 
   // Of a backward.
   int passes;

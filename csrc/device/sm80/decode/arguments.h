@@ -43,8 +43,8 @@ struct DecodeTiling {
   }
   // The teams' results then take its place.
   constexpr int shared_memory() const {
-    const int results = teams() * kRowsPerWarp * ((dim + kResultPadding) * 4 + 8);
-    return greater(layout().shared_memory(), results);
+    const int row = (dim + kResultPadding) * sizeof(float) + sizeof(RowStatistics);
+    return greater(layout().shared_memory(), teams() * kRowsPerWarp * row);
   }
   // As many as an H100's shared memory holds, and leave each warp enough registers.
   constexpr int blocks_per_sm() const {

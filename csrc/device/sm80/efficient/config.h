@@ -9,7 +9,7 @@
 //   MaskGradient         query, grad_out    key, value         one tile of grad_mask
 #pragma once
 
-#include "device/prelude.h"
+#include "device/problem/dropout.h"
 
 namespace sdpa_ext::efficient {
 
@@ -71,7 +71,7 @@ struct Config {
     return exchange_offset() + (slices > 1 ? resident_tiles() * slices * rows * columns * 4 : 0);
   }
   constexpr int shared_memory() const {
-    return dropout_offset() + (pass == Pass::Forward ? 16 : 0);
+    return dropout_offset() + (pass == Pass::Forward ? static_cast<int>(sizeof(DropoutStream)) : 0);
   }
 };
 
