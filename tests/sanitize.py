@@ -138,7 +138,6 @@ def calls_for_passes_around_the_kernels():
         yield Call("flash", split)
         yield Call("flash", split.but(mask=Mask("bool", "padding", "B11S"), dropout=0.1))
         yield Call("flash", Case(dtype, batch=1), lengths=(1100, 0, 19))
-    yield Call("efficient", Case(dropout=0.1), extra_passes=True)  # It draws as a graph does.
     shared = Case(batch=12, heads=1, mask=Mask("bias", "blocks", "1HLS", gradient=True))
     for dtype, multiprocessors in (BF16, 1), (FP16, 8):  # The bias's own pass, whole and split.
         for head_dim in (32, 64):

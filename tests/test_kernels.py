@@ -404,6 +404,10 @@ ALIGNMENTS = [
         for form, wide, gradient in MASK_KINDS
         for keys in (43, 197, 258, 260, 384)
     ),
+    # It is larger than the inputs, and copied all the same.
+    Case(
+        mask=Mask("bias", "random", "1HLS", gradient=True), batch=2, heads=2, queries=901, keys=901
+    ),
 ]
 
 

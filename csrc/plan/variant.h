@@ -34,10 +34,18 @@ inline bool mask_comes_as_bits(const Problem& problem) {
          bits_are_cheap(problem, scan::plan_scan(problem, {}).entry_count());
 }
 
+// Whether a mask is no larger than the inputs, or is small and read often enough to repay a launch.
+inline bool repays_an_aligned_copy(const Problem& problem) {
+  constexpr double kSmallBytes = 32 << 20, kLeastScores = 1 << 21;
+  const double size = flash::PaddedShape(problem).size();
+  const double scores = 1.0 * problem.row_count() * problem.key_length;
+  return size <= input_elements(problem) || (size * size_of(problem.dtype) <= kSmallBytes &&
+                                             scores >= greater(1.5 * size, kLeastScores));
+}
+
 inline bool suits_bias_variant(const Problem& problem) {
   return problem.mask.dtype == problem.dtype &&
-         (tma_can_read(problem.mask) ||
-          flash::PaddedShape(problem).size() <= input_elements(problem));
+         (tma_can_read(problem.mask) || repays_an_aligned_copy(problem));
 }
 
 // The leanest that serves the problem.

@@ -17,7 +17,6 @@
 
 #include <mutex>
 
-#include "launch/random_state.h"
 #include "launch/rows.h"
 #include "launch/user_mod.h"
 #endif
@@ -170,11 +169,11 @@ Hardware read_hardware(int device) {
 }
 
 // Advances the device's default generator by one draw.
-cuda::GeneratorPlace take_generator_place(at::Device device) {
+GeneratorPlace take_generator_place(at::Device device) {
   at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device.index());
   const std::lock_guard lock(generator.mutex());
   const at::PhiloxCudaState state =
-      generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(cuda::GeneratorPlace::kWordsTaken);
+      generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(GeneratorPlace::kWordsTaken);
   if (!state.captured_) return {state.seed_.val, state.offset_.val};
   return {0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr};
 }
@@ -286,9 +285,8 @@ Kernel forward(Kernel kernel, const Operands& operands, Problem problem, const H
   const Outputs outputs{launch.write(tensors.out, problem.value_dim),
                         static_cast<float*>(address_of(tensors.lse)),
                         static_cast<RowStatistics*>(address_of(tensors.statistics))};
-  if (draws) {
-    cuda::draw_random_state(take_generator_place(operands.query.device()), problem.dropout, launch);
-  }
+  problem.dropout.draws = draws;
+  if (draws) problem.dropout.generator = take_generator_place(operands.query.device());
 #ifdef SDPA_EXT_WITH_FLASH
   if (kernel == Kernel::Flash) {
     kernel = flash_or_else([&] { cuda::flash_forward(problem, outputs, launch); });

@@ -77,6 +77,22 @@ TEST(short_sequences_get_tiles_of_their_size) {
   CHECK(backward(problem_of(64, 8, 16, 2048, 192)).queries == 16);
 }
 
+TEST(few_queries_on_many_keys_get_a_backward_that_loads_ahead) {
+  for (const int dim : {96, 128, 256}) {
+    CHECK(backward(problem_of(32, 8, 16, 2048, dim)).loads_ahead, dim);
+  }
+}
+
+TEST(a_misaligned_bias_larger_than_the_inputs_is_copied_if_it_is_small_and_shared) {
+  const auto is_copied = [](int batch, int length, bool is_shared) {
+    const Problem problem = with_bias(problem_of(batch, 6, length, length, 32), is_shared);
+    return variant_for(problem) == VariantName::Bias;
+  };
+  CHECK(is_copied(2, 1001, true));
+  CHECK(!is_copied(2, 1001, false) && !is_copied(1, 1001, true));
+  CHECK(!is_copied(2, 4001, true) && !is_copied(2, 301, true));
+}
+
 TEST(a_forced_row_runs_if_the_table_has_it) {
   const Problem problem = problem_of(1, 1, 1, 1, 8);
   CHECK(&forward(problem, {.forced = 7}) == &kForwardTiles[7]);

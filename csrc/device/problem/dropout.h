@@ -44,23 +44,41 @@ SDPA_HOST_DEVICE DropoutStream dropout_stream(uint64_t seed, uint64_t offset, in
   return counter;
 }
 
-SDPA_HOST_DEVICE DropoutStream dropout_stream(const Dropout& dropout, int batch, int head) {
-  return dropout_stream(dropout.random_state[0], dropout.random_state[1],
-                        dropout.first_batch + batch, head);
+struct RandomState {
+  int64_t seed, offset;
+
+  SDPA_HOST_DEVICE DropoutStream stream(const Dropout& dropout, int batch, int head) const {
+    return dropout_stream(seed, offset, dropout.first_batch + batch, head);
+  }
+};
+
+SDPA_HOST_DEVICE RandomState saved_state(const Dropout& dropout) {
+  return {dropout.random_state[0], dropout.random_state[1]};
 }
 
-// Of a forward, no block of which waits for the one that saves a given state.
-SDPA_HOST_DEVICE DropoutStream forward_dropout_stream(const Dropout& dropout, int batch, int head) {
-  const auto word = [&](int i) {
-    return dropout.is_given ? dropout.given[i] : dropout.random_state[i];
+// What `torch.randint(INT64_MAX, (2,))` would draw. Each word has a subsequence of its own.
+SDPA_HOST_DEVICE RandomState draw_state(const GeneratorPlace& place) {
+  const bool replays = place.replay_seed != nullptr;
+  const uint64_t seed = replays ? *place.replay_seed : place.seed;
+  const uint64_t offset = place.offset + (replays ? *place.replay_offset : 0);
+  const auto word = [&](int index) -> int64_t {
+    const DropoutStream drawn = dropout_stream(seed, offset / place.kWordsTaken, 0, index);
+    return (uint64_t{drawn.words[0]} << 32 | drawn.words[1]) % (~uint64_t{0} >> 1);
   };
-  return dropout_stream(word(0), word(1), dropout.first_batch + batch, head);
+  return {word(0), word(1)};
 }
 
-// One thread of every forward calls it.
-SDPA_HOST_DEVICE void save_given_state(const Dropout& dropout) {
-  if (!dropout.is_given) return;
-  for (int i = 0; i < 2; ++i) dropout.random_state[i] = dropout.given[i];
+// Every block of a forward draws the same state, so that none waits for the one that `saves` it.
+// That takes about as long as a load from memory, so a block starts its loads first.
+SDPA_HOST_DEVICE RandomState forward_state(const Dropout& dropout, bool saves) {
+  if (!dropout.draws) return saved_state(dropout);
+  const RandomState state = draw_state(dropout.generator);
+  if (saves) dropout.random_state[0] = state.seed, dropout.random_state[1] = state.offset;
+  return state;
+}
+
+SDPA_HOST_DEVICE DropoutStream dropout_stream(const Dropout& dropout, int batch, int head) {
+  return saved_state(dropout).stream(dropout, batch, head);
 }
 
 SDPA_HOST_DEVICE uint32_t dropout_threshold(float probability) {

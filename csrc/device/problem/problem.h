@@ -81,13 +81,22 @@ struct Pages {
   Divisor size{};
 };
 
+// A place in a Philox generator's sequence. In a CUDA graph, each replay supplies the seed and
+// part of the offset in device memory.
+struct GeneratorPlace {
+  static constexpr int kWordsTaken = 4;  // By a draw, from each subsequence.
+
+  uint64_t seed = 0, offset = 0;
+  const int64_t *replay_seed = nullptr, *replay_offset = nullptr;
+};
+
 struct Dropout {
   float probability = 0.f;
   int first_batch = 0;              // Of this problem, in a call that runs as several.
   int64_t* random_state = nullptr;  // Two words on the device: seed and offset.
-  // A forward may be given those words instead, and writes them there. That spares it a launch.
-  bool is_given = false;
-  int64_t given[2] = {};
+  // A forward may draw those words itself, and then writes them there. That spares it a launch.
+  bool draws = false;
+  GeneratorPlace generator{};
 };
 
 SDPA_HOST_DEVICE bool is_usual_cap(float softcap) {

@@ -48,18 +48,18 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
   const Work work = arguments.grid.work(problem, blockIdx.x);
   auto& stream =
       *reinterpret_cast<DropoutStream*>(shared_memory() + Shape::kConfig.dropout_offset());
-  if (Shape::Variant::drops(problem) && threadIdx.x == 0) {
-    if ((blockIdx.x | blockIdx.y) == 0) save_given_state(problem.dropout);
-    // The first tile's barrier publishes it.
-    stream = forward_dropout_stream(problem.dropout, work.batch, work.head);
-  }
-  if (work.first_row >= work.sequence.query_length) return;
+  const auto find_stream = [&] {  // The first tile's barrier publishes it.
+    if (!Shape::Variant::drops(problem) || threadIdx.x != 0) return;
+    stream = forward_state(problem.dropout, /*saves=*/(blockIdx.x | blockIdx.y) == 0)
+                 .stream(problem.dropout, work.batch, work.head);
+  };
+  if (work.first_row >= work.sequence.query_length) return find_stream();
   const Warp<Shape> warp;
   tile::OnlineSoftmax<typename Shape::Element> softmax[Shape::kStrips];
   Sums<Shape> sums = {};
 
   Pipeline<Shape> pipeline(arguments, work, warp);
-  pipeline.for_each_tile([&](Step step, Stage<Shape> stage) {
+  pipeline.for_each_tile(find_stream, [&](Step step, Stage<Shape> stage) {
     const Site<Shape> site{arguments, user, work, warp, step};
     Scores<Shape> scores;
     score_product(scores, warp, pipeline.resident[0], stage.tile(0));

@@ -42,10 +42,18 @@ class Pipeline {
   // barrier, which both publishes this tile and shows that all have left the one before.
   template <class Visitor>
   SDPA_DEVICE void for_each_tile(Visitor visit) {
+    for_each_tile([] {}, visit);
+  }
+
+  // `meanwhile` runs while the first loads are on their way, or without any if there is no tile.
+  template <class Meanwhile, class Visitor>
+  SDPA_DEVICE void for_each_tile(Meanwhile meanwhile, Visitor visit) {
     Walk<Shape> walk(arguments_, work_, warp_);
     Step step = walk.next();
+    if (step.is(Step::kExists)) fetch_first(step);
+    meanwhile();
     if (!step.is(Step::kExists)) return;
-    start(step);
+    settle(step);
     Stage<Shape> stage{0};
     do {
       await(stage);
@@ -68,26 +76,8 @@ class Pipeline {
 
   // Loads the resident rows, and starts on the first tile.
   SDPA_DEVICE void start(Step step) {
-    if constexpr (Shape::kTransposed) {
-      sources_.fetch_keys(resident[0].tile, resident[1].tile, work_.first_row);
-    } else {
-      sources_.template fetch_queries<Shape::kRows>(resident[0].tile, resident[1].tile,
-                                                    Stage<Shape>{0}.lse_delta(), work_.head,
-                                                    work_.first_row);
-    }
-    if constexpr (!Shape::kInRegisters) fetch(step, {0});
-    if constexpr (Shape::kInRegisters || Shape::kSplit) {
-      ptx::wait_for_copies<Shape::kInRegisters ? 0 : 1>();
-      resident[0].tile.prepare();
-      if constexpr (Shape::kBackward) resident[1].tile.prepare();
-    }
-    if constexpr (Shape::kInRegisters) {
-      __syncthreads();
-      resident[0].move_to_registers();
-      if constexpr (Shape::kBackward) resident[1].move_to_registers();
-      __syncthreads();
-      fetch(step, {0});
-    }
+    fetch_first(step);
+    settle(step);
   }
 
   SDPA_DEVICE void await(Stage<Shape> stage) {
@@ -106,6 +96,33 @@ class Pipeline {
  private:
   static constexpr bool kStaggers =
       Shape::kSplit && Shape::kStages == 2 && Shape::kBlocksPerSm == 1 && !Shape::kInRegisters;
+
+  SDPA_DEVICE void fetch_first(Step step) {
+    if constexpr (Shape::kTransposed) {
+      sources_.fetch_keys(resident[0].tile, resident[1].tile, work_.first_row);
+    } else {
+      sources_.template fetch_queries<Shape::kRows>(resident[0].tile, resident[1].tile,
+                                                    Stage<Shape>{0}.lse_delta(), work_.head,
+                                                    work_.first_row);
+    }
+    if constexpr (!Shape::kInRegisters) fetch(step, {0});
+  }
+
+  // Splits the resident rows, or moves them to registers.
+  SDPA_DEVICE void settle(Step step) {
+    if constexpr (Shape::kInRegisters || Shape::kSplit) {
+      ptx::wait_for_copies<Shape::kInRegisters ? 0 : 1>();
+      resident[0].tile.prepare();
+      if constexpr (Shape::kBackward) resident[1].tile.prepare();
+    }
+    if constexpr (Shape::kInRegisters) {
+      __syncthreads();
+      resident[0].move_to_registers();
+      if constexpr (Shape::kBackward) resident[1].move_to_registers();
+      __syncthreads();
+      fetch(step, {0});
+    }
+  }
 
   SDPA_DEVICE void prepare(Stage<Shape> stage) {
     ptx::wait_for_copies<0>();

@@ -82,6 +82,7 @@ struct ForwardShared {
   [[no_unique_address]] Stages<KeyTileFactors<Config::kKeys>,
                                Config::kSplit ? Config::kStages + 1 : 0> factors;
   [[no_unique_address]] Stages<TileRequest, kRequests> request;
+  [[no_unique_address]] Stages<RandomState, Config::Variant::kDropout> random_state;  // Producer's.
 
   Ring<Config::kQueryStages> query_ring;
   Ring<Config::kStages> key_ring;

@@ -18,6 +18,9 @@ class ForwardProducer {
   static constexpr int kKeys = Config::kKeys;
   // Otherwise the query's buffer is busy until the work before has started its last step.
   static constexpr bool kQueryIsFreeEarly = Config::kQueryStages > 1 || Config::kQueryInRegisters;
+  // Dropout's stream is published with the query, and the first keys should not wait for it.
+  static constexpr bool kQueryGoesFirst =
+      kQueryIsFreeEarly && (!Variant::kDropout || Variant::kAnyMask);
   static constexpr bool kDelaysValues = Config::kLags && !Config::kForGradient;
 
  public:
@@ -35,7 +38,8 @@ class ForwardProducer {
       if (kDelaysValues && steps_ > 0) load_value(steps_ - 1, delayed_value_);
     }
     if constexpr (Variant::kDropout) {
-      if ((blockIdx.x | blockIdx.y) == 0 && ptx::elect_one()) save_given_state(problem_.dropout);
+      const bool saves = problem_.dropout.draws && (blockIdx.x | blockIdx.y) == 0;
+      if (saves && ptx::elect_one()) forward_state(problem_.dropout, saves);
     }
     shared_.query_ring.fill(works_, 0,
                             [&](int, ptx::Barrier&) { shared_.work[works_].batch = -1; });
@@ -46,7 +50,7 @@ class ForwardProducer {
   SDPA_DEVICE void produce(const Work& work) {
     const Sequence& sequence = work.sequence;
     const Interval queries = work.queries_in(arguments_, 0, kQueries);
-    if constexpr (kQueryIsFreeEarly) load_query(work);
+    if constexpr (kQueryGoesFirst) load_query(work);
     if (!Variant::kPacksHeads && ptx::elect_one()) prefetch(work);
 
     const int lead = work.key_lead(kKeys);
@@ -72,7 +76,7 @@ class ForwardProducer {
     for (bool first = true; visit; first = false) {
       const Visit following = next_visit();
       load_step(work, visit, !following);
-      if (!kQueryIsFreeEarly && first) load_query(work);
+      if (!kQueryGoesFirst && first) load_query(work);
       visit = following;
     }
   }
@@ -93,9 +97,9 @@ class ForwardProducer {
   // What is needed later, into the L2 cache.
   SDPA_DEVICE void prefetch(const Work& work) const {
     const RowRange rows = query_rows(work);
-    if constexpr (!kQueryIsFreeEarly) Config::QueryTile::prefetch(arguments_.query, rows);
+    if constexpr (!kQueryGoesFirst) Config::QueryTile::prefetch(arguments_.query, rows);
     if constexpr (Config::kForGradient) {
-      if constexpr (!kQueryIsFreeEarly) Config::GradOutTile::prefetch(arguments_.grad_out, rows);
+      if constexpr (!kQueryGoesFirst) Config::GradOutTile::prefetch(arguments_.grad_out, rows);
       Config::GradOutTile::prefetch(arguments_.out, rows);
       ptx::prefetch_range_to_l2(
           arguments_.outputs.statistics + problem_.row_index(rows.batch, rows.head, rows.first),
@@ -119,11 +123,17 @@ class ForwardProducer {
       }
       Work& published = shared_.work[works_];
       published = work;
-      if (Variant::drops(problem_)) {
-        published.dropout = forward_dropout_stream(problem_.dropout, work.batch, work.head);
+      if constexpr (Variant::kDropout) {
+        if (Variant::drops(problem_)) published.dropout = stream_of(work);
       }
     });
     ++works_;
+  }
+
+  SDPA_DEVICE DropoutStream stream_of(const Work& work) const {
+    RandomState& state = shared_.random_state[0];
+    if (works_ == 0) state = forward_state(problem_.dropout, /*saves=*/false);
+    return state.stream(problem_.dropout, work.batch, work.head);
   }
 
   SDPA_DEVICE void load_step(const Work& work, Visit visit, bool last) {
