@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -21,7 +21,7 @@ ROUNDS = 3
 SAMPLES_PER_ROUND = 7
 PAUSE_SECONDS = 0.02  # Lets the clocks recover, so that no contender pays for another's heat.
 SUSTAINED_MILLISECONDS = 1400
-CALLS_PER_EAGER_SAMPLE = 10  # In a row, as in a model, so that the host may run ahead.
+EAGER_SAMPLE_MILLISECONDS = 2  # Of calls in a row, as in a model, so that the host may run ahead.
 CALLS_PER_HOST_SAMPLE = 50  # Few enough that the launch queue never fills.
 
 
@@ -31,8 +31,16 @@ def median_times(timers: Mapping[Key, Timer], rounds: int = ROUNDS) -> dict[Key,
     for _ in range(rounds):
         for key, timer in timers.items():
             samples[key] += timer()
-            time.sleep(PAUSE_SECONDS)
     return {key: statistics.median(values) for key, values in samples.items()}
+
+
+def _then_pause(timer: Timer) -> Timer:
+    def run_round() -> list[float]:
+        samples = timer()
+        time.sleep(PAUSE_SECONDS)
+        return samples
+
+    return run_round
 
 
 @cache
@@ -79,7 +87,7 @@ def graph_timer(call: Call) -> Timer:
         torch.cuda.synchronize()
         return [start.elapsed_time(end) for start, end in zip(starts, ends, strict=True)]
 
-    return run_round
+    return _then_pause(run_round)
 
 
 def sustained_timer(call: Call) -> Timer:
@@ -91,17 +99,33 @@ def sustained_timer(call: Call) -> Timer:
         milliseconds(graph.replay, device, replays)
         return [milliseconds(graph.replay, device, replays)]
 
-    return run_round
+    return _then_pause(run_round)
 
 
-def wall_timer(
-    call: Call, scope: Scope, device: torch.device, samples: int, repeats: int = 1
-) -> Timer:
+def wall_timer(call: Call, scope: Scope, device: torch.device, samples: int) -> Timer:
     """Times eager calls until the device has finished."""
 
     def run_round() -> list[float]:
         with scope():
-            return [milliseconds(call, device, repeats) for _ in range(samples)]
+            return [milliseconds(call, device) for _ in range(samples)]
+
+    return _then_pause(run_round)
+
+
+def eager_timer(call: Call, scope: Scope, device: torch.device) -> Timer:
+    """Times calls in a row. A round's first sample only warms the host's caches.
+
+    A model wakes autograd's thread once for its whole backward, and not for each attention call.
+    So that noisy wait is left out, by running the backward on this thread.
+    """
+    single_threaded = partial(torch.autograd.set_multithreading_enabled, False)
+    with single_threaded():
+        fastest = min(milliseconds(call, device) for _ in range(2))
+    repeats = max(math.ceil(EAGER_SAMPLE_MILLISECONDS / fastest), 3)
+
+    def run_round() -> list[float]:
+        with scope(), single_threaded():
+            return [milliseconds(call, device, repeats) for _ in range(4)][1:]
 
     return run_round
 
@@ -117,7 +141,7 @@ def host_timer(call: Call, scope: Scope, device: torch.device) -> Timer:
         with scope():
             return [sample() for _ in range(SAMPLES_PER_ROUND)]
 
-    return run_round
+    return _then_pause(run_round)
 
 
 def timer_for(clock: str, call: Call, scope: Scope, device: torch.device) -> Timer:
@@ -127,7 +151,7 @@ def timer_for(clock: str, call: Call, scope: Scope, device: torch.device) -> Tim
     if device.type == "cpu":
         return wall_timer(call, scope, device, samples=3)
     if clock == "eager":
-        return wall_timer(call, scope, device, samples=3, repeats=CALLS_PER_EAGER_SAMPLE)
+        return eager_timer(call, scope, device)
     return sustained_timer(call) if clock == "sustained" else graph_timer(call)
 
 

@@ -54,6 +54,17 @@ def test_sums_have_one_order(kernel, case, multiprocessors):
 
 
 @on(FLASH)
+@pytest.mark.parametrize("shape", ["1HLS", "B1LS"])
+def test_a_wide_float32_bias_with_too_many_scores_for_copies(kernel, shape):
+    """Outside deterministic mode, the efficient kernels add to its gradient in any order."""
+    mask = Mask("bias", "blocks", shape, gradient=True)
+    case = Case(FP32, head_dim=136, batch=3, heads=3, queries=2701, keys=2801, mask=mask)
+    arguments = case.arguments("cuda")
+    check(kernel, arguments)
+    assert_repeats(kernel, arguments, repeats=2)
+
+
+@on(FLASH)
 @pytest.mark.parametrize("head_dim", [40, 128, 192])
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_ragged_batch(kernel, head_dim, causal):

@@ -7,7 +7,8 @@
 namespace sdpa_ext::cuda {
 
 void decode_forward(const Problem& problem, const Outputs& outputs, Context& context) {
-  const DecodePlan plan = plan_decode(problem, context.hardware, probes.forward_rows());
+  const DecodePlan plan =
+      plan_decode(problem, context.hardware, probes.forward_rows(context.selected_row));
   const DecodeArguments arguments{problem, outputs, plan, DecodeGrid(problem, plan),
                                   allocate_split_results(problem, plan.splits, context)};
   decode_rows()[plan.row]

@@ -23,7 +23,7 @@ void check_served(int row, const Problem& problem, const Hardware& hardware) {
 }
 
 Choice choose_rows(const Problem& problem, bool backward, const Context& context) {
-  AllowedRows rows = backward ? probes.backward_rows() : probes.forward_rows();
+  AllowedRows rows = backward ? probes.backward_rows() : probes.forward_rows(context.selected_row);
   // They read no pages, and each would be one more kernel to compile for a mod.
   rows.alternatives &= !problem.is_paged() && context.mod == nullptr;
   const Choice choice = choose(problem, backward, context.hardware, rows);
@@ -88,7 +88,7 @@ void efficient_forward(const Problem& problem, const Outputs& outputs, Context& 
 }
 
 void efficient_backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
-                        Context& context) {
+                        bool ordered, Context& context) {
   const BlockMap blocks = map_blocks(problem, context);
   const Choice choice = choose_rows(problem, /*backward=*/true, context);
   const PassChoice &queries = choice.queries, &keys = choice.keys;
@@ -104,12 +104,17 @@ void efficient_backward(const Problem& problem, const Outputs& outputs, const Gr
   }
   MaskPlan mask_plan{};
   ScoreTensor grad_scores{};
-  if (stores_grad_scores(problem, gradients.mask, kTiles[queries.row])) {
+  const MaskSum mask_sum = choose_mask_sum(problem, gradients.mask, kTiles[queries.row], ordered);
+  if (mask_sum != MaskSum::OwnPass) {
     mask_plan = plan_mask_gradient(problem, gradients.mask, kTiles[queries.row], context.hardware);
+  }
+  if (mask_sum == MaskSum::OfCopies) {
     grad_scores = as_copies(gradients.mask, mask_plan);
-    // The pass writes only the tiles that it visits.
     grad_scores.data = mask_plan.copies =
         allocate_zeros(mask_plan.splits * mask_plan.elements, context);
+  } else if (mask_sum == MaskSum::InPlace) {
+    grad_scores = gradients.mask;
+    fill_bytes(grad_scores.data, 0, mask_plan.elements * sizeof(float), context);
   }
   Arguments arguments = preprocess(problem, blocks, outputs, gradients, context);
   arguments.mask_plan = mask_plan;
@@ -120,9 +125,9 @@ void efficient_backward(const Problem& problem, const Outputs& outputs, const Gr
   arguments.parts[0] = query.parts;
   run_pass(queries, arguments, context);
   sum_splits({query, key, value}, problem.dtype, context);
-  if (grad_scores.data != nullptr) {
+  if (mask_sum == MaskSum::OfCopies) {
     sum_mask_copies(arguments, context);
-  } else if (gradients.mask.data != nullptr) {
+  } else if (mask_sum == MaskSum::OwnPass && gradients.mask.data != nullptr) {
     run_mask_gradient(arguments, context);
   }
 }

@@ -32,9 +32,10 @@ class Context {
 
   CUstream_st* const stream;
   const Hardware hardware;
-  const UserMod* mod = nullptr;               // With one, the kernels are compiled at run time.
-  const UserMod* tabulated_mod = nullptr;     // Its mask reaches the flash kernels as bits.
-  bool batch_invariant = false;               // Only the flash forward honours it.
+  const UserMod* mod = nullptr;            // With one, the kernels are compiled at run time.
+  const UserMod* tabulated_mod = nullptr;  // Its mask reaches the flash kernels as bits.
+  bool batch_invariant = false;            // Only the flash forward honours it.
+  int selected_row = -1;  // Selection::row, which spares a forward its second choice.
   mutable bool ends_with_own_kernel = false;  // Of the stream, so far in this call.
 };
 
@@ -59,9 +60,10 @@ void flash_jvp(const Dual<Problem>&, const Dual<Outputs>&, Context&);
 void flash_hvp(const Dual<Problem>&, const Dual<Outputs>&, const Gradients&, bool ordered,
                Context&);
 
-// sm_80 and newer; float32 too; head dims up to 512. Repeats bit for bit.
+// sm_80 and newer; float32 too; head dims up to 512. Unless `ordered`, a large shared mask's
+// gradient may not repeat bit for bit.
 void efficient_forward(const Problem&, const Outputs&, Context&);
-void efficient_backward(const Problem&, const Outputs&, const Gradients&, Context&);
+void efficient_backward(const Problem&, const Outputs&, const Gradients&, bool ordered, Context&);
 // The part of that backward which writes the mask's gradient.
 void efficient_mask_gradient(const Problem&, const BlockMap&, const Outputs&, const Gradients&,
                              Context&);

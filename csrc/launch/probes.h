@@ -15,7 +15,10 @@ struct Probes {
   std::atomic<int> forward_row{-1};  // In the table of the kernel that runs.
   std::atomic<int> backward_row{-1};
 
-  AllowedRows forward_rows() const { return {!force_usual_rows, forward_row}; }
+  AllowedRows forward_rows(int selected_row = -1) const {
+    const int forced = forward_row;
+    return {!force_usual_rows, forced >= 0 || force_usual_rows ? forced : selected_row};
+  }
   AllowedRows backward_rows() const { return {!force_usual_rows, backward_row}; }
 };
 

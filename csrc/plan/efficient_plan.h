@@ -3,6 +3,7 @@
 
 #include <iterator>
 
+#include "plan/estimate.h"
 #include "plan/hardware.h"
 #include "plan/sm80_tiles.h"
 #include "plan/tile_count.h"
@@ -114,20 +115,31 @@ inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gr
   return plan;
 }
 
-// Whether the pass for dQ stores dS, of which the mask's gradient is then a sum over batch and
-// heads. That must be small, or no larger than the query, key and value, so that scratch memory
-// stays linear in the length. And it must not have passed through an option's derivative.
-inline bool stores_grad_scores(const Problem& problem, const ScoreTensor& gradient,
-                               const Config& config) {
+// How a mask gets its gradient. In the last two, the pass for dQ adds dS to zeros.
+enum class MaskSum {
+  OwnPass,
+  OfCopies,  // One for each (batch, head), which are then summed in order.
+  InPlace,   // In a float32 gradient. Batch entries and heads that share it add in any order.
+};
+
+// Copies must be small, or no larger than the query, key and value, so that scratch memory stays
+// linear in the length. And dS must not have passed through an option's derivative.
+inline MaskSum choose_mask_sum(const Problem& problem, const ScoreTensor& gradient,
+                               const Config& config, bool ordered) {
+  if (!config.can_add_grad_scores() || gradient.query_stride == 0 || gradient.key_stride == 0 ||
+      problem.count(OptionEffect::Transforms) != 0) {
+    return MaskSum::OwnPass;
+  }
+  const bool is_float32 = gradient.dtype == DType::Float32;
+  const bool is_shared = (gradient.batch_stride == 0 && problem.batch > 1) ||
+                         (gradient.head_stride == 0 && problem.heads > 1);
+  if (is_float32 && !is_shared) return MaskSum::InPlace;
   constexpr double kSmallBytes = 256 << 20;
-  const double bytes =
-      4.0 * problem.batch * problem.heads * problem.query_length * problem.key_length;
-  const double rows =
-      1.0 * problem.heads * problem.query_length + 2.0 * problem.kv_heads * problem.key_length;
-  return config.can_store_grad_scores() && gradient.query_stride != 0 && gradient.key_stride != 0 &&
-         problem.count(OptionEffect::Transforms) == 0 &&
-         bytes <=
-             greater(problem.batch * rows * problem.head_dim * config.element_bytes, kSmallBytes);
+  const double bytes = 4.0 * problem.row_count() * problem.key_length;
+  if (bytes <= greater(input_elements(problem) * config.element_bytes, kSmallBytes)) {
+    return MaskSum::OfCopies;
+  }
+  return is_float32 && !ordered ? MaskSum::InPlace : MaskSum::OwnPass;
 }
 
 // Lays dS out as copies of the gradient, one for each (batch, head) that it is summed over.

@@ -111,6 +111,13 @@ inline double overlapped(auto... times) {
   return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
 }
 
+// Of the query, key and value. Scratch memory that is no larger stays linear in the length.
+inline double input_elements(const Problem& problem) {
+  const double rows =
+      1.0 * problem.heads * problem.query_length + 2.0 * problem.kv_heads * problem.key_length;
+  return problem.batch * rows * problem.head_dim;
+}
+
 // Of the query and the output, and of the key and the value.
 inline double query_bytes(const Problem& problem) {
   return 1.0 * problem.batch * problem.heads * problem.query_length *
@@ -135,7 +142,7 @@ inline bool is_near_enough(int row_dim, const Problem& problem) {
 // Which rows of a table may run a call.
 struct AllowedRows {
   bool alternatives = true;
-  int forced = -1;  // By tests and tuning: this one, whether it serves the call or not.
+  int forced = -1;  // By selection, tests or tuning: this one, whether it serves the call or not.
 
   bool forces_one_of(size_t rows) const {
     if (forced >= 0 && static_cast<size_t>(forced) >= rows) {

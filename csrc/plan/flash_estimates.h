@@ -136,7 +136,7 @@ inline double estimate_backward(const FlashTile& row, const Problem& problem,
   constexpr double kSecondPass = 5.1, kPostprocess = 3.3, kGeneral = 8.5;
   // Gradients that leave from registers, at head dim 128: dK and dV, and 64 queries' dQ.
   constexpr double kWriteKeys = 0.13, kWriteQueries = 0.6;
-  constexpr double kWaitForKeys = 2;  // Of several warpgroups, likewise at head dim 128.
+  constexpr double kWaitForKeys = 3;  // Likewise. Small tiles and dropout's long steps hide it.
   const Rates& rates = kBackwardRates;
   const bool is_general = row.key.variant == VariantName::General;
   const bool has_bits = problem.has_mask() && problem.mask.dtype == DType::Bool && !is_general;
@@ -155,11 +155,14 @@ inline double estimate_backward(const FlashTile& row, const Problem& problem,
   const double products = 4.0 + row.passes - row.splits_dq;
   TiledPass keys = pass_with(/*owns_keys=*/true, row.keys, row.queries, products / row.passes);
   keys.blocks_per_sm = row.blocks_per_sm;
-  if (!row.loads_ahead && row.keys > 64) keys.work_extra += kWaitForKeys * dim;
   if (!row.splits_dq && !(row.staging && accumulates)) {
     keys.step_extra += kWriteQueries * row.queries / 64 * dim / row.passes;
   }
   keys.split(splits);
+  if (!row.loads_ahead && row.keys > 64 && !problem.has_dropout()) {
+    const double after_first_round = greater(1 - hardware.multiprocessors / keys.tiles, 0.0);
+    keys.work_extra += kWaitForKeys * dim * after_first_round;
+  }
   keys.tiles *= row.passes, keys.streamed_bytes *= row.passes;
   const PassTime of_keys = time_of(keys, rates, problem, hardware);
   PassTime of_queries;
@@ -177,7 +180,9 @@ inline double estimate_backward(const FlashTile& row, const Problem& problem,
                        kGeneral * is_general;
   const double key_trips = 1.5 + row.passes / 2.0 + row.splits_dq + 4 * (splits > 1);
   const double bytes = 2 * query_bytes(problem) + key_trips * key_bytes(problem) + processing.bytes;
-  return start + overlapped(of_keys.alone() + of_queries.alone(), processing.beside,
+  // Under an edge each of two passes ends unevenly, which lone warpgroups hide worst.
+  const double tails = row.splits_dq && row.keys == 64 && problem.window.bounded() ? 1.08 : 1;
+  return start + overlapped(tails * (of_keys.alone() + of_queries.alone()), processing.beside,
                             of_keys.cache + of_queries.cache, memory_time(bytes, rates));
 }
 

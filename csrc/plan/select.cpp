@@ -15,6 +15,10 @@ constexpr int kAmpere = 80;
 constexpr int kHopper = 90;
 constexpr int kBlackwell = 100;
 
+constexpr Selection kFlash{Kernel::Flash,
+                           "the GPU is sm_90, and the flash kernels serve the head dims"};
+constexpr Selection kDecode{Kernel::Decode, "there are few queries for each KV head"};
+
 // Each of these gives the reason why a family cannot run, or null when it can.
 
 const char* obstacle_to_cuda(const Problem& problem, const Hardware& hardware, const Build& build) {
@@ -124,18 +128,17 @@ bool is_chosen_by_estimates(const Problem& problem, bool forward, const Hardware
 
 // Of a short call that the flash kernels serve. The others start sooner, have smaller tiles, and
 // read a mask as it is.
-Kernel fastest_kernel(const Problem& problem, const Request& request, const Hardware& hardware) {
+Selection fastest_kernel(const Problem& problem, const Request& request, const Hardware& hardware) {
   const bool backward = request.direction == Direction::Backward;
   const auto route =
       mask_gradient_route(problem, request.learns_mask ? problem.mask : ScoreTensor{});
-  double least =
+  auto [flash_row, least] =
       backward
           ? flash::choose_backward(kBackwardTiles, problem, backward_variant_for(problem, route),
                                    route, false, hardware)
-                .microseconds
-          : flash::choose_forward(kForwardTiles, problem, variant_for(problem), hardware)
-                .microseconds;
-  Kernel fastest = Kernel::Flash;
+          : flash::choose_forward(kForwardTiles, problem, variant_for(problem), hardware);
+  Selection fastest = kFlash;
+  if (!backward && flash_row != nullptr) fastest.row = flash_row - kForwardTiles.data();
 
   const efficient::Choice choice = efficient::choose(problem, backward, hardware);
   const double microseconds =
@@ -143,11 +146,15 @@ Kernel fastest_kernel(const Problem& problem, const Request& request, const Hard
   // Up to head dim 128, their usual rows are no match for the flash kernels'.
   if (microseconds < least &&
       (efficient::kTiles[choice.queries.row].is_alternative || problem.widest_dim() > 128)) {
-    least = microseconds, fastest = Kernel::Efficient;
+    least = microseconds;
+    fastest = {Kernel::Efficient, "its small tiles suit so short a call",
+               backward ? -1 : choice.queries.row};
   }
-  const bool decodes = !backward && decode_serves(problem, hardware) &&
-                       estimate_decode(plan_decode(problem, hardware), problem, hardware) < least;
-  return decodes ? Kernel::Decode : fastest;
+  if (backward || !decode_serves(problem, hardware)) return fastest;
+  const DecodePlan plan = plan_decode(problem, hardware);
+  return estimate_decode(plan, problem, hardware) < least
+             ? Selection{kDecode.kernel, kDecode.reason, plan.row}
+             : fastest;
 }
 
 }  // namespace
@@ -212,9 +219,6 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
   const char* obstacle = obstacle_to_flash(problem, request, hardware, build);
   if (obstacle == nullptr && problem.is_paged()) obstacle = obstacle_to_paged_flash(problem);
   const bool forward = request.direction == Direction::Forward;
-  constexpr Selection kFlash{Kernel::Flash,
-                             "the GPU is sm_90, and the flash kernels serve the head dims"};
-  constexpr Selection kDecode{Kernel::Decode, "there are few queries for each KV head"};
   if (can_estimate(problem, request)) {
     if (is_wide(problem) && packs) {
       return wide_flash_is_faster(problem, request, hardware)
@@ -223,9 +227,7 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
     }
     if (obstacle == nullptr && !request.keeps_family &&
         is_chosen_by_estimates(problem, forward, hardware)) {
-      const Kernel kernel = fastest_kernel(problem, request, hardware);
-      if (kernel == Kernel::Efficient) return {kernel, "its small tiles suit so short a call"};
-      return kernel == Kernel::Flash ? kFlash : kDecode;
+      return fastest_kernel(problem, request, hardware);
     }
   }
   if (obstacle == nullptr && problem.dtype == DType::Float32 && !request.keeps_family) {

@@ -32,7 +32,7 @@ enum class VariantName : uint8_t {
 // A row with one of the last five is an alternative to a usual one (flash_choice.h), and they say
 // for which problems it is tuned.
 enum ShapeTrait : uint16_t {
-  kLong = 1,         // Every query sees thousands of keys, so that only the steps' speed counts.
+  kLong = 1,         // Only the speed of the steps counts: see is_long.
   kShort = 2,        // A few tiles of queries, so that what the last one wastes counts.
   kCausal = 4,       // The call is causal or has a window. A mask tensor does not count.
   kFits128 = 8,      // Tiles of 128 queries waste less than those of 192.
@@ -84,17 +84,26 @@ inline bool has_plain_scores(const Problem& problem) {
   return !problem.has_mask() && !problem.changes_scores() && problem.scale_can_wait();
 }
 
+// Whether there is little to overlap with the steps: each query sees thousands of keys, or all the
+// tiles of keys run at once, in one round.
+inline bool is_long(const Problem& problem) {
+  if (problem.window.bounded() || problem.is_ragged() || problem.key_lengths != nullptr)
+    return false;
+  const int64_t batch_heads = int64_t{problem.batch} * problem.kv_heads;
+  return (problem.query_length > 2048 && problem.key_length >= 4096) ||
+         (problem.query_length >= 1024 && batch_heads <= 16384 / greater(problem.key_length, 128));
+}
+
 // Of a row for its variant and dtype.
 inline bool serves(const FlashTile& row, const Problem& problem) {
   const TuningKey& key = row.key;
   if (key.head_dim < problem.head_dim || key.value_dim < problem.value_dim) {
     return false;
   }
+  if ((key.traits & kConditions) == 0) return true;
   const bool is_short = problem.query_length <= 2048, causal = problem.window.bounded();
-  const bool is_long = !is_short && !causal && problem.key_length >= 4096 && !problem.is_ragged() &&
-                       problem.key_lengths == nullptr;
-  const int traits = (is_long ? kLong : 0) | (is_short ? kShort : 0) | (causal ? kCausal : 0) |
-                     (problem.key_length <= row.keys ? kFewKeys : 0);
+  const int traits = (is_long(problem) ? kLong : 0) | (is_short ? kShort : 0) |
+                     (causal ? kCausal : 0) | (problem.key_length <= row.keys ? kFewKeys : 0);
   return (key.traits & kConditions & ~traits) == 0;
 }
 

@@ -4,6 +4,7 @@
 #include "device/mask/bits.h"
 #include "device/mask/pad.h"
 #include "device/sm90/backward/arguments.h"
+#include "plan/estimate.h"
 #include "plan/scan_plan.h"
 #include "plan/tuning.h"
 
@@ -13,13 +14,6 @@ inline bool tma_can_read(const ScoreTensor& mask) {
   const int64_t strides = mask.batch_stride | mask.head_stride | mask.query_stride;
   return mask.dtype != DType::Bool && mask.key_stride == 1 &&
          (reinterpret_cast<uintptr_t>(mask.data) | strides * size_of(mask.dtype)) % 16 == 0;
-}
-
-// Of the query, key and value. Scratch memory that is no larger stays linear in the length.
-inline double input_elements(const Problem& problem) {
-  const double rows =
-      1.0 * problem.heads * problem.query_length + 2.0 * problem.kv_heads * problem.key_length;
-  return problem.batch * rows * problem.head_dim;
 }
 
 // Whether the bits of so many blocks are small, or no larger than the inputs.

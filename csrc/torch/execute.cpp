@@ -45,7 +45,7 @@ void launch_forward(const Operands& operands, Family family, const OutputTensors
   const Plan plan = plan_for(operands, family, Direction::Forward);
   Kernel kernel = plan.selection.kernel;
   if (kernel != Kernel::Portable) {
-    kernel = gpu::forward(kernel, operands, plan.problem, plan.hardware, outputs, draws);
+    kernel = gpu::forward(plan.selection, operands, plan.problem, plan.hardware, outputs, draws);
   } else if (draws) {
     draw(operands.random_state);
   }
@@ -60,8 +60,7 @@ void launch_backward(const Operands& operands, Family family, const OutputTensor
   if (kernel == Kernel::Portable) {
     portable::backward(operands, outputs, gradients);
   } else {
-    const bool ordered =
-        family == Family::OrderedFlash || at::globalContext().deterministicAlgorithms();
+    const bool ordered = family != Family::Flash || at::globalContext().deterministicAlgorithms();
     kernel =
         gpu::backward(kernel, operands, plan.problem, plan.hardware, outputs, gradients, ordered);
   }

@@ -174,8 +174,10 @@ GeneratorPlace take_generator_place(at::Device device) {
   const std::lock_guard lock(generator.mutex());
   const at::PhiloxCudaState state =
       generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(GeneratorPlace::kWordsTaken);
-  if (!state.captured_) return {state.seed_.val, state.offset_.val};
-  return {0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr};
+  if (!state.captured_) return {.seed = state.seed_.val, .offset = state.offset_.val};
+  return {.replay_seed = state.seed_.ptr,
+          .offset = state.offset_intragraph_,
+          .replay_offset = state.offset_.ptr};
 }
 
 // Our tensor maps overlap and wrap round the address space, which no driver promises to accept.
@@ -279,17 +281,19 @@ Hardware hardware_of(at::Device device) {
   return hardware;
 }
 
-Kernel forward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
-               const OutputTensors& tensors, bool draws) {
+Kernel forward(const Selection& selection, const Operands& operands, Problem problem,
+               const Hardware& hardware, const OutputTensors& tensors, bool draws) {
   Launch launch(operands, problem, hardware);
   const Outputs outputs{launch.write(tensors.out, problem.value_dim),
                         static_cast<float*>(address_of(tensors.lse)),
                         static_cast<RowStatistics*>(address_of(tensors.statistics))};
-  problem.dropout.draws = draws;
   if (draws) problem.dropout.generator = take_generator_place(operands.query.device());
+  Kernel kernel = selection.kernel;
+  launch.selected_row = selection.row;
 #ifdef SDPA_EXT_WITH_FLASH
   if (kernel == Kernel::Flash) {
     kernel = flash_or_else([&] { cuda::flash_forward(problem, outputs, launch); });
+    launch.selected_row = -1;
   }
 #endif
   if (kernel == Kernel::Efficient && !efficient_can_stand_in(problem, operands.batch_invariant)) {
@@ -303,8 +307,7 @@ Kernel forward(Kernel kernel, const Operands& operands, Problem problem, const H
 }
 
 Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
-                const OutputTensors& output_tensors, const GradientTensors& tensors,
-                [[maybe_unused]] bool ordered) {
+                const OutputTensors& output_tensors, const GradientTensors& tensors, bool ordered) {
   Launch launch(operands, problem, hardware);
   const Outputs outputs{launch.read(output_tensors.out, problem.value_dim), nullptr,
                         static_cast<RowStatistics*>(address_of(output_tensors.statistics))};
@@ -321,7 +324,9 @@ Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const 
         flash_or_else([&] { cuda::flash_backward(problem, outputs, gradients, ordered, launch); });
   }
 #endif
-  if (kernel == Kernel::Efficient) cuda::efficient_backward(problem, outputs, gradients, launch);
+  if (kernel == Kernel::Efficient) {
+    cuda::efficient_backward(problem, outputs, gradients, ordered, launch);
+  }
   launch.finish();
   return kernel;
 }
@@ -337,7 +342,8 @@ bool is_capturing(at::Device device) { return device.is_cuda(); }
 // Without the CUDA runtime a GPU cannot be asked, and is taken for one that a rebuild would serve.
 Hardware hardware_of(at::Device device) { return {device.is_cuda() ? 80 : 0}; }
 
-Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&, bool) {
+Kernel forward(const Selection&, const Operands&, Problem, const Hardware&, const OutputTensors&,
+               bool) {
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
 }
 

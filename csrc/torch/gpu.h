@@ -37,7 +37,7 @@ void note_copies(const Operands&, const Problem&, CopyLog* log);
 // Both return the kernel that ran, which is another if the driver refuses the one selected. If a
 // forward returns the portable one, the caller must run it. One that `draws` first fills the
 // operands' random state.
-Kernel forward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
+Kernel forward(const Selection&, const Operands&, Problem, const Hardware&, const OutputTensors&,
                bool draws = false);
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
                 const GradientTensors&, bool ordered);

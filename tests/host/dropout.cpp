@@ -143,15 +143,16 @@ TEST(seeds_offsets_batches_and_heads_are_independent) {
 
 TEST(a_replay_draws_what_an_eager_call_would_at_its_place) {
   const int64_t seed = 42, offset = 400;
-  const RandomState eager = draw_state({seed, offset + 8});
-  const RandomState replayed = draw_state({0, 8, &seed, &offset});
+  const RandomState eager = draw_state({.seed = seed, .offset = offset + 8});
+  const RandomState replayed =
+      draw_state({.replay_seed = &seed, .offset = 8, .replay_offset = &offset});
   CHECK(replayed.seed == eager.seed && replayed.offset == eager.offset);
-  CHECK(draw_state({seed, offset}).seed != eager.seed);
+  CHECK(draw_state({.seed = seed, .offset = offset}).seed != eager.seed);
 }
 
 TEST(only_the_block_that_saves_a_drawn_state_writes_it) {
   int64_t words[2] = {-1, -1};
-  const Dropout dropout{.random_state = words, .draws = true, .generator = {42, 400}};
+  const Dropout dropout{.random_state = words, .generator = {.seed = 42, .offset = 400}};
   const RandomState drawn = forward_state(dropout, /*saves=*/false);
   CHECK(words[0] == -1 && words[1] == -1);
   forward_state(dropout, /*saves=*/true);

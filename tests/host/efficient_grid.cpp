@@ -84,3 +84,20 @@ TEST(a_pass_is_split_only_to_fill_the_chip_with_enough_work) {
     CHECK(splits(pass, 8, 16384, 16384) == 1);
   }
 }
+
+TEST(a_wide_mask_gradient_is_summed_in_any_order_only_where_that_spares_a_pass) {
+  const auto sum_of = [](int batch, int length, DType dtype, bool ordered, int dim = 192) {
+    const Problem problem{dtype, batch, 16, 16, length, length, dim, dim};
+    const ScoreTensor gradient{nullptr, dtype, 0, int64_t{length} * length, length, 1};
+    const int row = find_tile(Pass::QueryGradient, size_of(dtype), dim, 227 << 10);
+    return choose_mask_sum(problem, gradient, kTiles[row], ordered);
+  };
+  for (const bool ordered : {false, true}) {
+    CHECK(sum_of(1, 4096, DType::Float32, ordered) == MaskSum::InPlace);
+    CHECK(sum_of(2, 512, DType::Float32, ordered) == MaskSum::OfCopies);
+    CHECK(sum_of(2, 4096, DType::BFloat16, ordered, 512) == MaskSum::OwnPass);
+    CHECK(sum_of(1, 4096, DType::Float32, ordered, 128) == MaskSum::OwnPass);
+  }
+  CHECK(sum_of(2, 4096, DType::Float32, false) == MaskSum::InPlace);
+  CHECK(sum_of(2, 4096, DType::Float32, true) == MaskSum::OwnPass);
+}

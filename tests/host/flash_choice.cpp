@@ -83,6 +83,14 @@ TEST(few_queries_on_many_keys_get_a_backward_that_loads_ahead) {
   }
 }
 
+TEST(one_kv_head_of_a_large_group_gets_tiles_of_128_keys) {
+  Problem causal = problem_of(1, 13, 1580, 1580, 128, /*causal=*/true);
+  Problem full = problem_of(1, 8, 2048, 2048, 128);
+  causal.kv_heads = full.kv_heads = 1;
+  CHECK(backward(causal).splits_dq && backward(causal).keys == 128);
+  CHECK(backward(full).key.traits == kLong);
+}
+
 TEST(a_misaligned_bias_larger_than_the_inputs_is_copied_if_it_is_small_and_shared) {
   const auto is_copied = [](int batch, int length, bool is_shared) {
     const Problem problem = with_bias(problem_of(batch, 6, length, length, 32), is_shared);

@@ -1,8 +1,13 @@
 #include "plan/select.h"
 
 #include <cstring>
+#include <set>
 
 #include "check.h"
+#include "plan/decode_plan.h"
+#include "plan/efficient_choice.h"
+#include "plan/flash_choice.h"
+#include "plan/flash_tiles.h"
 #include "plan/packing.h"
 #include "plan/tangent_plan.h"
 
@@ -16,7 +21,7 @@ constexpr Hardware kAda{89, 128, 99 << 10, 72 << 20};
 constexpr Hardware kHopper{90, 132, 227 << 10, 50 << 20};
 constexpr Hardware kBlackwell{120, 170, 99 << 10, 96 << 20};
 
-const Build kFull = Build::of("80 90a");
+const Build kWheel = Build::of("80 90a");
 
 Problem problem_of(DType dtype, int head_dim, int queries = 1024) {
   Problem problem;
@@ -31,7 +36,7 @@ Problem problem_of(DType dtype, int head_dim, int queries = 1024) {
 }
 
 bool selects(Kernel kernel, const char* reason, const Problem& problem, const Request& request = {},
-             const Hardware& hardware = kHopper, const Build& build = kFull) {
+             const Hardware& hardware = kHopper, const Build& build = kWheel) {
   const Selection selection = select_kernel(problem, request, hardware, build);
   return selection.kernel == kernel && std::strstr(selection.reason, reason) != nullptr;
 }
@@ -42,7 +47,8 @@ const Problem kPlain = problem_of(DType::BFloat16, 128);
 
 TEST(a_build_is_read_from_its_architectures) {
   CHECK(!Build::of("").runs_on(kHopper));
-  CHECK(kFull.flash && kFull.runs_on(kAda) && kFull.runs_on(kBlackwell) && !kFull.runs_on(kTuring));
+  CHECK(kWheel.flash && kWheel.runs_on(kAda) && kWheel.runs_on(kBlackwell) &&
+        !kWheel.runs_on(kTuring));
   CHECK(!Build::of("90a").runs_on(kAda));
   CHECK(!Build::of("120 86").flash && Build::of("90a+PTX 120").flash);
 }
@@ -164,6 +170,25 @@ TEST(a_wide_forward_runs_on_flash_unless_it_is_tiny_or_can_skip) {
   }
 }
 
+TEST(a_selected_row_is_the_one_that_its_kernel_would_choose) {
+  std::set<Kernel> seen;
+  for (const int dim : {32, 64, 128, 192}) {
+    for (const int queries : {1, 16, 100, 500}) {
+      Problem problem = problem_of(DType::BFloat16, dim, queries);
+      problem.key_length = greater(queries, 32);
+      const auto [kernel, reason, row] = select_kernel(problem, {}, kHopper, kWheel);
+      seen.insert(kernel);
+      const auto flash = flash::choose_forward(kForwardTiles, problem, VariantName::Plain, kHopper);
+      const int chosen = kernel == Kernel::Flash ? flash.row - kForwardTiles.data()
+                         : kernel == Kernel::Decode
+                             ? plan_decode(problem, kHopper).row
+                             : efficient::choose(problem, false, kHopper).queries.row;
+      CHECK(row == chosen, dim, queries, reason);
+    }
+  }
+  CHECK(seen.size() == 3);
+}
+
 TEST(float32_decodes_too) {
   CHECK(selects(Kernel::Decode, "few queries", problem_of(DType::Float32, 256, 1), {}, kAda));
   CHECK(selects(Kernel::Efficient, "over 128", problem_of(DType::Float32, 256, 64)));
@@ -257,7 +282,7 @@ TEST(latent_attention_needs_the_value_in_the_key_and_a_forward_on_hopper) {
 
 TEST(pytorch_keeps_only_what_it_does_as_well) {
   const auto beaten = [](Kernel kernel, DType dtype, bool has_mask, const Hardware& hardware) {
-    return best_stock_kernel_beaten(kernel, dtype, has_mask, hardware, kFull);
+    return best_stock_kernel_beaten(kernel, dtype, has_mask, hardware, kWheel);
   };
   CHECK(beaten(Kernel::Portable, DType::Float32, false, kCpu) == StockKernel::Math);
   CHECK(beaten(Kernel::Efficient, DType::BFloat16, false, kHopper) == StockKernel::Flash);
@@ -270,7 +295,7 @@ TEST(pytorch_keeps_only_what_it_does_as_well) {
 
 TEST(hopper_carries_tangents_in_16_bits_up_to_head_dim_128) {
   const auto fuses = [](const Problem& problem, const Hardware& hardware = kHopper) {
-    return select_tangent_kernel(problem, hardware, kFull).kernel == Kernel::Flash;
+    return select_tangent_kernel(problem, hardware, kWheel).kernel == Kernel::Flash;
   };
   Problem capped = kPlain, dropped = kPlain, wide_value = kPlain;
   capped.softcap = 30.f;
@@ -288,8 +313,8 @@ TEST(a_short_call_carries_tangents_though_its_backward_is_efficient) {
   tiny.key_length = 32;
   tiny.mask = {&entry, DType::Bool, 32, 0, 0, 1};
   const Request backward{.direction = Direction::Backward};
-  CHECK(select_kernel(tiny, backward, kHopper, kFull).kernel == Kernel::Efficient);
-  CHECK(select_tangent_kernel(tiny, kHopper, kFull).kernel == Kernel::Flash);
+  CHECK(select_kernel(tiny, backward, kHopper, kWheel).kernel == Kernel::Efficient);
+  CHECK(select_tangent_kernel(tiny, kHopper, kWheel).kernel == Kernel::Flash);
 }
 
 TEST(every_variant_has_tiles_for_tangents) {

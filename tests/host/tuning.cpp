@@ -91,14 +91,17 @@ TEST(a_row_for_few_keys_holds_them_all) {
   CHECK(serves(few, problem_of(8192, 128)) && !serves(few, problem_of(8192, 129)));
 }
 
-TEST(a_long_call_has_many_queries_that_see_many_keys) {
+TEST(a_long_call_has_many_queries_that_see_many_keys_or_one_round_of_them) {
   const std::vector rows = {row("any", 64, 64), row("long", 64, 64, kLong)};
-  Problem problem = problem_of(2049, 4096);
-  CHECK(chosen(rows, problem) == "long");
-  CHECK(chosen(rows, problem_of(2048, 4096)) == "any");
-  CHECK(chosen(rows, problem_of(8192, 4095)) == "any");
-  problem.window.right = 0;
-  CHECK(chosen(rows, problem) == "any");
+  const auto is_chosen = [&](int batch, int queries, int keys, bool causal = false) {
+    Problem problem = problem_of(queries, keys);
+    problem.batch = batch;
+    if (causal) problem.window.right = 0;
+    return chosen(rows, problem) == "long";
+  };
+  CHECK(is_chosen(64, 2049, 4096) && !is_chosen(64, 2048, 4096) && !is_chosen(64, 8192, 4095));
+  CHECK(is_chosen(8, 1024, 2048) && !is_chosen(9, 1024, 2048) && !is_chosen(8, 1023, 2048));
+  CHECK(!is_chosen(1, 2049, 4096, /*causal=*/true));
 }
 
 TEST(a_row_needs_all_of_its_traits) {

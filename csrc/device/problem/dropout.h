@@ -58,7 +58,7 @@ SDPA_HOST_DEVICE RandomState saved_state(const Dropout& dropout) {
 
 // What `torch.randint(INT64_MAX, (2,))` would draw. Each word has a subsequence of its own.
 SDPA_HOST_DEVICE RandomState draw_state(const GeneratorPlace& place) {
-  const bool replays = place.replay_seed != nullptr;
+  const bool replays = place.replay_offset != nullptr;
   const uint64_t seed = replays ? *place.replay_seed : place.seed;
   const uint64_t offset = place.offset + (replays ? *place.replay_offset : 0);
   const auto word = [&](int index) -> int64_t {
@@ -71,7 +71,7 @@ SDPA_HOST_DEVICE RandomState draw_state(const GeneratorPlace& place) {
 // Every block of a forward draws the same state, so that none waits for the one that `saves` it.
 // That takes about as long as a load from memory, so a block starts its loads first.
 SDPA_HOST_DEVICE RandomState forward_state(const Dropout& dropout, bool saves) {
-  if (!dropout.draws) return saved_state(dropout);
+  if (!dropout.draws()) return saved_state(dropout);
   const RandomState state = draw_state(dropout.generator);
   if (saves) dropout.random_state[0] = state.seed, dropout.random_state[1] = state.offset;
   return state;

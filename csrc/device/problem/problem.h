@@ -85,9 +85,14 @@ struct Pages {
 // part of the offset in device memory.
 struct GeneratorPlace {
   static constexpr int kWordsTaken = 4;  // By a draw, from each subsequence.
+  static constexpr uint64_t kNowhere = ~uint64_t{0};
 
-  uint64_t seed = 0, offset = 0;
-  const int64_t *replay_seed = nullptr, *replay_offset = nullptr;
+  union {
+    uint64_t seed;
+    const int64_t* replay_seed;
+  };
+  uint64_t offset = kNowhere;
+  const int64_t* replay_offset = nullptr;
 };
 
 struct Dropout {
@@ -95,8 +100,9 @@ struct Dropout {
   int first_batch = 0;              // Of this problem, in a call that runs as several.
   int64_t* random_state = nullptr;  // Two words on the device: seed and offset.
   // A forward may draw those words itself, and then writes them there. That spares it a launch.
-  bool draws = false;
   GeneratorPlace generator{};
+
+  SDPA_HOST_DEVICE bool draws() const { return generator.offset != GeneratorPlace::kNowhere; }
 };
 
 SDPA_HOST_DEVICE bool is_usual_cap(float softcap) {

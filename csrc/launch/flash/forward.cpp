@@ -13,7 +13,7 @@ namespace {
 
 const cuda::FlashRow& choose_forward_row(const Problem& problem, const cuda::Context& context) {
   return choose_row(problem, variant_for(problem), context, [&](VariantName variant) {
-    const AllowedRows rows = cuda::probes.forward_rows();
+    const AllowedRows rows = cuda::probes.forward_rows(context.selected_row);
     return choose_forward(cuda::flash_forward_rows(), problem, variant, context.hardware, rows).row;
   });
 }

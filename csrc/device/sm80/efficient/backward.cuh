@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/ptx/ordering.cuh"
+#include "device/ptx/reduction.cuh"
 #include "device/sm80/efficient/weights.cuh"
 #include "device/tile/score_tensor.cuh"
 #include "device/tile/store.cuh"
@@ -34,13 +35,14 @@ SDPA_DEVICE void store_gradient(const RowTensor& total, const RowTensor& parts, 
 }
 
 template <class Shape>
-SDPA_DEVICE void store_grad_scores(Scores<Shape>& grad_scores, const Site<Shape>& site) {
+SDPA_DEVICE void add_grad_scores(Scores<Shape>& grad_scores, const Site<Shape>& site) {
   const ScoreTensor& target = site.arguments.grad_scores;
   if (target.data == nullptr || site.warp.slice() != 0) return;
+  float* const sums = static_cast<float*>(target.data);
   site.for_each_strip([&](int strip) {
     tile::for_each_in(target, grad_scores[strip], site.place(strip), site.work.sequence,
                       site.work.batch, site.work.head,
-                      [&](float x, int64_t at) { static_cast<float*>(target.data)[at] = x; });
+                      [&](float x, int64_t at) { ptx::add_unless_zero(sums + at, x); });
   });
 }
 
@@ -62,7 +64,7 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
     Scores<Shape> weights, grad_scores;
     const Site<Shape> site{arguments, user, work, warp, step};
     differentiate_tile(weights, grad_scores, pipeline, stage, site);
-    if constexpr (Shape::kStoresGradScores) store_grad_scores(grad_scores, site);
+    if constexpr (Shape::kAddsGradScores) add_grad_scores(grad_scores, site);
     add_weighted_rows(grad_query, warp, Weights<Shape>(grad_scores, key), key);
   });
 

@@ -45,7 +45,7 @@ struct Config {
   constexpr bool transposed() const { return pass == Pass::KeyValueGradient; }
   constexpr int products() const { return pass == Pass::Forward ? 2 : transposed() ? 4 : 3; }
   // Wide rows leave the mask's own pass such small tiles that this one is a better source of dS.
-  constexpr bool can_store_grad_scores() const { return pass == Pass::QueryGradient && dim > 128; }
+  constexpr bool can_add_grad_scores() const { return pass == Pass::QueryGradient && dim > 128; }
   constexpr int resident_tiles() const { return pass == Pass::Forward ? 1 : 2; }
 
   // A float32 tile is followed by a factor for each row.
@@ -98,7 +98,7 @@ struct Shape {
   static constexpr int kSliceDim = kDim / kSlices;
   static constexpr bool kBackward = kGiven.pass != Pass::Forward;
   static constexpr bool kTransposed = kGiven.transposed();
-  static constexpr bool kStoresGradScores = kGiven.can_store_grad_scores();
+  static constexpr bool kAddsGradScores = kGiven.can_add_grad_scores();
   static constexpr bool kInRegisters = kGiven.home == Home::Registers;
   static constexpr bool kSplit = sizeof(Element) == 4;  // See tile/split.cuh.
 

@@ -38,7 +38,7 @@ class ForwardProducer {
       if (kDelaysValues && steps_ > 0) load_value(steps_ - 1, delayed_value_);
     }
     if constexpr (Variant::kDropout) {
-      const bool saves = problem_.dropout.draws && (blockIdx.x | blockIdx.y) == 0;
+      const bool saves = problem_.dropout.draws() && (blockIdx.x | blockIdx.y) == 0;
       if (saves && ptx::elect_one()) forward_state(problem_.dropout, saves);
     }
     shared_.query_ring.fill(works_, 0,
