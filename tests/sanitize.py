@@ -96,8 +96,9 @@ def calls_for_efficient_shapes():
             case = plain.but(dtype=dtype, head_dim=head_dim, lower_right=True)
             for limit in (0, SMALL_SHARED_MEMORY) if head_dim >= 128 else (0,):
                 yield Call("efficient", case, shared_memory=limit, lengths=(70, 1), page_size=5)
-    for dtype in (BF16, FP32):  # The pass for dQ stores dS.
+    for dtype in (BF16, FP32):  # The pass for dQ adds dS to copies, or to the gradient itself.
         yield Call("efficient", biased.but(dtype=dtype, head_dim=320))
+    yield Call("efficient", plain.but(dtype=FP32, head_dim=192, mask=Mask(gradient=True)))
 
 
 def calls_for_decoding():
