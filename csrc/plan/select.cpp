@@ -57,12 +57,14 @@ const char* obstacle_to_flash(const Problem& problem, const Request& request,
   return nullptr;
 }
 
-// Of a float32 call that both families serve, or null.
+// Of a float32 call that both families serve, or null. It is the same in both directions.
 const char* why_efficient_is_faster(const Problem& problem, const Hardware& hardware) {
   if (problem.key_length <= 32) return "a float32 call has at most 32 keys";
-  const bool is_small = problem.widest_dim() > 64 &&
-                        greater(problem.query_length, problem.key_length) <= 128 &&
-                        int64_t{problem.batch} * problem.heads <= hardware.multiprocessors;
+  // The host takes longer than this to launch the copy and the flash forward.
+  constexpr double kMicroseconds = 18;
+  const bool is_small =
+      greater(problem.query_length, problem.key_length) <= 128 ||
+      efficient::choose(problem, /*backward=*/false, hardware).microseconds < kMicroseconds;
   return is_small ? "a float32 call is too small to repay a copy of its keys" : nullptr;
 }
 

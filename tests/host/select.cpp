@@ -130,8 +130,14 @@ TEST(short_float32_calls_run_on_efficient) {
   Problem problem = problem_of(DType::Float32, 128, 128);
   problem.key_length = 128;
   CHECK(selects(Kernel::Efficient, "too small", problem));
-  problem.batch = 17;
+  problem.batch = 170;
+  CHECK(selects(Kernel::Efficient, "too small", problem, {.direction = Direction::Backward}));
+  problem.key_length = 129;
   CHECK(selects(Kernel::Flash, "sm_90", problem));
+  Problem brief = problem_of(DType::Float32, 16, 179);
+  brief.key_length = 179;
+  CHECK(selects(Kernel::Efficient, "too small", brief));
+  CHECK(selects(Kernel::Efficient, "too small", brief, {.direction = Direction::Backward}));
   problem.key_length = 32;
   CHECK(selects(Kernel::Efficient, "32 keys", problem));
 }
