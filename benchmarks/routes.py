@@ -178,5 +178,5 @@ def measure_route(case: RouteCase, settings: Settings) -> dict[str, Measurement]
                     timers[name, phase] = timing.timer_for(clock, call, scope, device)
         except Exception as error:
             measurements[name] = Measurement(failure=describe_error(error))
-    fill_in_times(measurements, timers, settings.rounds)
+    fill_in_times(measurements, timers, timing.rounds_for(clock, settings.rounds))
     return measurements

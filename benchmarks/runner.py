@@ -65,7 +65,7 @@ def measure_case(case: Case, settings: Settings) -> dict[str, Measurement]:
             timers |= {(name, phase): timer for phase, timer in phases.items()}
         except Exception as error:
             measurements[name] = Measurement(failure=describe_error(error))
-    fill_in_times(measurements, timers, 1 if case.clock == "sustained" else settings.rounds)
+    fill_in_times(measurements, timers, timing.rounds_for(case.clock, settings.rounds))
     return measurements
 
 

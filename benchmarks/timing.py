@@ -113,7 +113,7 @@ def wall_timer(call: Call, scope: Scope, device: torch.device, samples: int) -> 
 
 
 def eager_timer(call: Call, scope: Scope, device: torch.device) -> Timer:
-    """Times calls in a row. A round's first sample only warms the host's caches.
+    """Times calls in a row, after a few that warm the host's caches.
 
     A model wakes autograd's thread once for its whole backward, and not for each attention call.
     So that noisy wait is left out, by running the backward on this thread.
@@ -125,7 +125,8 @@ def eager_timer(call: Call, scope: Scope, device: torch.device) -> Timer:
 
     def run_round() -> list[float]:
         with scope(), single_threaded():
-            return [milliseconds(call, device, repeats) for _ in range(4)][1:]
+            milliseconds(call, device, repeats // 3)
+            return [milliseconds(call, device, repeats)]
 
     return run_round
 
@@ -142,6 +143,11 @@ def host_timer(call: Call, scope: Scope, device: torch.device) -> Timer:
             return [sample() for _ in range(SAMPLES_PER_ROUND)]
 
     return _then_pause(run_round)
+
+
+def rounds_for(clock: str, rounds: int) -> int:
+    """The host's noise comes in bursts, so eager calls take many short turns."""
+    return {"sustained": 1, "eager": 3 * rounds}.get(clock, rounds)
 
 
 def timer_for(clock: str, call: Call, scope: Scope, device: torch.device) -> Timer:

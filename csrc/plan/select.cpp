@@ -77,14 +77,19 @@ bool can_pack(const Problem& problem, const Request& request, const Hardware& ha
 
 // Of a call that both serve. The flash kernel loads more keys ahead and starts no block for a head,
 // but unless it packs them, each of a group's heads reads the keys again.
-bool flash_outruns_decoding(const Problem& problem) {
+bool flash_outruns_decoding(const Problem& problem, const Hardware& hardware) {
   if (problem.is_paged()) return packing_outruns_decoding(problem);
   if (!has_plain_scores(problem)) return false;
   if (gains_by_packing(problem)) return true;
-  // Narrow heads decode faster only while one warp holds all the queries.
-  const bool is_light =
-      problem.widest_dim() <= 32 && problem.query_length <= DecodeTiling::kRowsPerWarp;
-  const bool suits_many_keys = !lengths_may_differ(problem) && !is_light;
+  // Decoding is faster only while one warp holds all the queries.
+  const bool has_one_warp = problem.query_length <= DecodeTiling::kRowsPerWarp;
+  const bool is_light = problem.widest_dim() <= 32;
+  // Flash gives each head a whole number of multiprocessors, and idle ones load nothing.
+  const int64_t heads = int64_t{problem.batch} * problem.heads, places = hardware.multiprocessors;
+  const bool idles =
+      heads <= places && 8 * (places % heads) > places && problem.widest_dim() <= 128;
+  const bool suits_many_keys =
+      !lengths_may_differ(problem) && !((is_light || idles) && has_one_warp);
   return problem.group_size() == 1 && (suits_many_keys || problem.key_length <= 64);
 }
 
@@ -236,7 +241,7 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
     obstacle = why_efficient_is_faster(problem, hardware);
   }
   if (forward && !request.has_mod && decode_serves(problem, hardware) &&
-      !(obstacle == nullptr && flash_outruns_decoding(problem)) &&
+      !(obstacle == nullptr && flash_outruns_decoding(problem, hardware)) &&
       (request.keeps_family || !efficient_outruns_decoding(problem, hardware))) {
     return kDecode;
   }

@@ -244,6 +244,16 @@ TEST(few_queries_go_to_flash_where_it_is_faster) {
   CHECK(selects(Kernel::Flash, "sm_90", step));
 }
 
+TEST(few_queries_decode_where_flash_would_leave_multiprocessors_idle) {
+  Problem problem = problem_of(DType::BFloat16, 128, 8);
+  problem.kv_heads = problem.heads;
+  problem.key_length = 16384;
+  problem.batch = 6;
+  CHECK(selects(Kernel::Decode, "few queries", problem));
+  problem.batch = 8;
+  CHECK(selects(Kernel::Flash, "sm_90", problem));
+}
+
 TEST(narrow_heads_decode_only_a_warps_queries) {
   Problem step = problem_of(DType::BFloat16, 32, 16);
   step.kv_heads = step.heads;
