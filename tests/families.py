@@ -76,7 +76,7 @@ class Kernel:
     name: str
     family: str
     device: str
-    extra_passes: bool = False  # Split keys, and a pass for dQ.
+    extra_passes: bool = False  # Split keys, a pass for dQ, and stored dS.
     usual_rows: bool = False  # Of the tuning tables, and no alternative.
     keeps_family: bool = True  # Even for a short call, which the other may run faster.
 

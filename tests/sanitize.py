@@ -99,6 +99,9 @@ def calls_for_efficient_shapes():
     for dtype in (BF16, FP32):  # The pass for dQ adds dS to copies, or to the gradient itself.
         yield Call("efficient", biased.but(dtype=dtype, head_dim=320))
     yield Call("efficient", plain.but(dtype=FP32, head_dim=192, mask=Mask(gradient=True)))
+    for head_dim in (192, 256, 320, 384, 512):  # That pass reads the dS of the other.
+        for case in (plain.but(causal=False), biased):
+            yield Call("flash", case.but(dtype=FP32, head_dim=head_dim), extra_passes=True)
 
 
 def calls_for_decoding():

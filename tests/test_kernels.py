@@ -199,6 +199,27 @@ def test_bias_gradient_from_the_pass_for_the_query(kernel, case):
     check(kernel, case.arguments(kernel.device), lse_gradient=True)
 
 
+STORED = [
+    *WIDE_BIASES,
+    *both_ways(WIDE, WIDE.but(kv_heads=1, dropout=0.1), WIDE.but(key_lengths=(130, 0, 19))),
+    WIDE.but(window=(20, 7), lower_right=True, sinks=True),
+    WIDE.but(mask=Mask("bool", "empty_rows", "B1LS")),
+    WIDE.but(mask=Mask("min", "documents", "11LS"), queries=300, keys=300),
+    WIDE.but(batch=1, heads=1, queries=3, keys=2000, value_dim=40),  # Blocks split the passes.
+    WIDE.but(batch=1, heads=1, queries=2000, keys=3),
+]
+
+
+@grid(
+    (
+        [FLASH_PASSES],
+        [c.but(dtype=FP32, head_dim=d) for d in (132, 256, 320, 384, 512) for c in STORED],
+    )
+)
+def test_the_pass_for_the_query_reads_stored_scores(kernel, case):
+    check(kernel, case.arguments(kernel.device), lse_gradient=True)
+
+
 ONE_STEP = Case(batch=40, heads=4, queries=50, keys=61)
 TINY = [
     *both_ways(ONE_STEP, ONE_STEP.but(dropout=0.2), ONE_STEP.but(kv_heads=1)),

@@ -54,6 +54,23 @@ Arguments preprocess(const Problem& problem, const BlockMap& blocks, const Outpu
   return arguments;
 }
 
+// Has no address if each pass is to compute its own dS.
+ScoreTensor allocate_stored_scores(const Problem& problem, const Choice& choice, Context& context) {
+  const Config &of_queries = kTiles[choice.queries.row], &of_keys = kTiles[choice.keys.row];
+  if (!of_keys.can_share_grad_scores() || context.spares_memory || context.mod != nullptr ||
+      problem.is_ragged() ||
+      !(probes.force_extra_passes ||
+        repays_stored_scores(problem, of_queries, of_keys, context.hardware))) {
+    return {};
+  }
+  const int64_t count = problem.row_count() * problem.key_length;
+  const int64_t head = int64_t{problem.query_length} * problem.key_length;
+  // The passes' tiles differ, so one may visit scores that the other has skipped.
+  const bool skips = problem.window.bounded() || problem.has_mask();
+  float* data = skips ? allocate_zeros(count, context) : context.allocate<float>(count);
+  return {data, DType::Float32, problem.heads * head, head, problem.key_length, 1};
+}
+
 void sum_mask_copies(const Arguments& arguments, const Context& context) {
   constexpr int kThreads = 128;
   const unsigned blocks = ceil_div<int64_t>(arguments.mask_plan.elements, kThreads);
@@ -116,7 +133,9 @@ void efficient_backward(const Problem& problem, const Outputs& outputs, const Gr
     grad_scores = gradients.mask;
     fill_bytes(grad_scores.data, 0, mask_plan.elements * sizeof(float), context);
   }
+  const ScoreTensor stored_scores = allocate_stored_scores(problem, choice, context);
   Arguments arguments = preprocess(problem, blocks, outputs, gradients, context);
+  arguments.stored_scores = stored_scores;
   arguments.mask_plan = mask_plan;
   arguments.grad_scores = grad_scores;
   arguments.parts[0] = key.parts;

@@ -8,7 +8,7 @@
 namespace sdpa_ext::cuda {
 
 struct Probes {
-  std::atomic<bool> force_extra_passes{false};   // Split keys, and dQ's pass.
+  std::atomic<bool> force_extra_passes{false};   // Split keys, dQ's pass and stored dS.
   std::atomic<bool> refuse_tensor_maps{false};   // As some driver might.
   std::atomic<bool> compile_at_run_time{false};  // Even the kernels that are precompiled.
   std::atomic<bool> force_usual_rows{false};

@@ -60,9 +60,9 @@ void launch_backward(const Operands& operands, Family family, const OutputTensor
   if (kernel == Kernel::Portable) {
     portable::backward(operands, outputs, gradients);
   } else {
-    const bool ordered = family != Family::Flash || at::globalContext().deterministicAlgorithms();
+    if (at::globalContext().deterministicAlgorithms()) family = repeatable(family);
     kernel =
-        gpu::backward(kernel, operands, plan.problem, plan.hardware, outputs, gradients, ordered);
+        gpu::backward(kernel, operands, plan.problem, plan.hardware, outputs, gradients, family);
   }
   ++probes.launches(kernel, Direction::Backward);
 }

@@ -307,8 +307,11 @@ Kernel forward(const Selection& selection, const Operands& operands, Problem pro
 }
 
 Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
-                const OutputTensors& output_tensors, const GradientTensors& tensors, bool ordered) {
+                const OutputTensors& output_tensors, const GradientTensors& tensors,
+                Family family) {
   Launch launch(operands, problem, hardware);
+  launch.spares_memory = family == Family::Efficient;
+  const bool ordered = family != Family::Flash;
   const Outputs outputs{launch.read(output_tensors.out, problem.value_dim), nullptr,
                         static_cast<RowStatistics*>(address_of(output_tensors.statistics))};
   const Gradients gradients{launch.read(tensors.out, problem.value_dim),
@@ -348,7 +351,7 @@ Kernel forward(const Selection&, const Operands&, Problem, const Hardware&, cons
 }
 
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
-                const GradientTensors&, bool) {
+                const GradientTensors&, Family) {
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
 }
 

@@ -40,7 +40,7 @@ void note_copies(const Operands&, const Problem&, CopyLog* log);
 Kernel forward(const Selection&, const Operands&, Problem, const Hardware&, const OutputTensors&,
                bool draws = false);
 Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
-                const GradientTensors&, bool ordered);
+                const GradientTensors&, Family);
 
 // The flash kernels with tangents, which they treat as the portable kernel does. Both throw
 // cuda::TensorMapRefused if the driver refuses.

@@ -75,7 +75,8 @@ struct Arguments {
   // the parts of a SplitSum for dQ, or for dK and dV.
   SplitResults split_results;
   RowTensor parts[2];
-  ScoreTensor grad_scores;  // Floats, for the pass for dQ to add to if they have an address.
+  ScoreTensor grad_scores;    // Floats, for the pass for dQ to add to if they have an address.
+  ScoreTensor stored_scores;  // Likewise, for stored_scores.cuh.
 };
 
 }  // namespace sdpa_ext::efficient

@@ -1,12 +1,11 @@
 // The gradients of the query, key and value. Each pass recomputes the weights, which costs seven
 // products where five would do, but then every sum belongs to one warp: it stays in registers, has
-// one order and is written once. Neither pass reads what the other writes, so they may overlap.
+// one order and is written once. Unless they share dS (stored_scores.cuh), the passes may overlap.
 #pragma once
 
 #include "device/ptx/ordering.cuh"
 #include "device/ptx/reduction.cuh"
-#include "device/sm80/efficient/weights.cuh"
-#include "device/tile/score_tensor.cuh"
+#include "device/sm80/efficient/stored_scores.cuh"
 #include "device/tile/store.cuh"
 
 namespace sdpa_ext::efficient {
@@ -38,12 +37,8 @@ template <class Shape>
 SDPA_DEVICE void add_grad_scores(Scores<Shape>& grad_scores, const Site<Shape>& site) {
   const ScoreTensor& target = site.arguments.grad_scores;
   if (target.data == nullptr || site.warp.slice() != 0) return;
-  float* const sums = static_cast<float*>(target.data);
-  site.for_each_strip([&](int strip) {
-    tile::for_each_in(target, grad_scores[strip], site.place(strip), site.work.sequence,
-                      site.work.batch, site.work.head,
-                      [&](float x, int64_t at) { ptx::add_unless_zero(sums + at, x); });
-  });
+  for_each_entry(target, grad_scores, site,
+                 [](float x, float& sum) { ptx::add_unless_zero(&sum, x); });
 }
 
 template <class Shape>
@@ -57,16 +52,24 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
   if (work.first_row >= sequence.query_length) return;
   const Warp<Shape> warp;
   Sums<Shape> grad_query = {};
-
-  Pipeline<Shape> pipeline(arguments, work, warp);
-  pipeline.for_each_tile([&](Step step, Stage<Shape> stage) {
-    const StreamedTile<Shape> key = stage.tile(0);
-    Scores<Shape> weights, grad_scores;
-    const Site<Shape> site{arguments, user, work, warp, step};
-    differentiate_tile(weights, grad_scores, pipeline, stage, site);
+  const auto add = [&](const Site<Shape>& site, Scores<Shape>& grad_scores,
+                       const StreamedTile<Shape>& key) {
     if constexpr (Shape::kAddsGradScores) add_grad_scores(grad_scores, site);
     add_weighted_rows(grad_query, warp, Weights<Shape>(grad_scores, key), key);
-  });
+  };
+
+  if (Shape::kSharesGradScores && arguments.stored_scores.data != nullptr) {
+    ptx::wait_for_previous_kernel();
+    for_each_stored_tile(arguments, user, work, warp, add);
+  } else {
+    Pipeline<Shape> pipeline(arguments, work, warp);
+    pipeline.for_each_tile([&](Step step, Stage<Shape> stage) {
+      Scores<Shape> weights, grad_scores;
+      const Site<Shape> site{arguments, user, work, warp, step};
+      differentiate_tile(weights, grad_scores, pipeline, stage, site);
+      add(site, grad_scores, stage.tile(0));
+    });
+  }
 
   const Interval rows{sequence.query_begin, sequence.query_begin + sequence.query_length};
   store_gradient(arguments.gradients.query, arguments.parts[0], rows, problem.head_dim, work, warp,
@@ -92,7 +95,9 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm) void efficien
     const StreamedTile<Shape> query = stage.tile(0);
     const StreamedTile<Shape> grad_out = stage.tile(1);
     Scores<Shape> weights, grad_scores;
-    differentiate_tile(weights, grad_scores, pipeline, stage, {arguments, user, work, warp, step});
+    const Site<Shape> site{arguments, user, work, warp, step};
+    differentiate_tile(weights, grad_scores, pipeline, stage, site);
+    if constexpr (Shape::kSharesGradScores) store_grad_scores(grad_scores, site);
     const Weights<Shape> value_weights(weights, grad_out);
     const Weights<Shape> key_weights(grad_scores, query);
     add_weighted_rows(grad_value, warp, value_weights, grad_out);

@@ -46,6 +46,8 @@ struct Config {
   constexpr int products() const { return pass == Pass::Forward ? 2 : transposed() ? 4 : 3; }
   // Wide rows leave the mask's own pass such small tiles that this one is a better source of dS.
   constexpr bool can_add_grad_scores() const { return pass == Pass::QueryGradient && dim > 128; }
+  // Wide float32 rows leave every pass such small tiles that memory is a cheaper source of dS.
+  constexpr bool can_share_grad_scores() const { return element_bytes == 4 && dim > 128; }
   constexpr int resident_tiles() const { return pass == Pass::Forward ? 1 : 2; }
 
   // A float32 tile is followed by a factor for each row.
@@ -99,6 +101,7 @@ struct Shape {
   static constexpr bool kBackward = kGiven.pass != Pass::Forward;
   static constexpr bool kTransposed = kGiven.transposed();
   static constexpr bool kAddsGradScores = kGiven.can_add_grad_scores();
+  static constexpr bool kSharesGradScores = kGiven.can_share_grad_scores();
   static constexpr bool kInRegisters = kGiven.home == Home::Registers;
   static constexpr bool kSplit = sizeof(Element) == 4;  // See tile/split.cuh.
 

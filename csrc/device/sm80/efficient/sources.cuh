@@ -42,6 +42,12 @@ class Sources {
     ptx::commit_copies();
   }
 
+  template <class Tile>
+  SDPA_DEVICE void fetch_key(const Tile& key, int first) const {
+    key.fetch(key_rows(key_, arguments_.problem.key, arguments_.problem.head_dim), first);
+    ptx::commit_copies();
+  }
+
   // A query past the end has zeros for its LSE and delta and its grad_out, so it adds to no
   // gradient.
   template <int kCount, class Tile>
