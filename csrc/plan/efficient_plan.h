@@ -116,13 +116,15 @@ inline MaskPlan plan_mask_gradient(const Problem& problem, const ScoreTensor& gr
 }
 
 // Whether the pass for dQ should read dS (stored_scores.cuh). It must be no larger than the query,
-// key and value. And passes that fit the chip together end sooner side by side.
+// key and value, and smaller still under an edge, where half of it is zeros that must be written
+// too. And passes that fit the chip together end sooner side by side.
 inline bool repays_stored_scores(const Problem& problem, const Config& of_queries,
                                  const Config& of_keys, const Hardware& hardware) {
   const double blocks =
       1.0 * problem.batch * problem.heads * ceil_div(problem.query_length, of_queries.rows) +
       1.0 * problem.batch * problem.kv_heads * ceil_div(problem.key_length, of_keys.rows);
-  return 1.0 * problem.row_count() * problem.key_length <= input_elements(problem) &&
+  const double most = input_elements(problem) / (problem.window.bounded() ? 4 : 1);
+  return 1.0 * problem.row_count() * problem.key_length <= most &&
          blocks >= 1.5 * hardware.multiprocessors * of_keys.blocks_per_sm;
 }
 

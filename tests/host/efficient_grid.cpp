@@ -103,12 +103,14 @@ TEST(a_wide_mask_gradient_is_summed_in_any_order_only_where_that_spares_a_pass) 
 }
 
 TEST(scores_are_stored_only_if_they_are_small_and_the_passes_fill_the_chip) {
-  const auto stores = [](int batch, int length) {
-    const Problem problem{DType::Float32, batch, 8, 8, length, length, 512, 512};
+  const auto stores = [](int batch, int length, bool causal = false) {
+    Problem problem{DType::Float32, batch, 8, 8, length, length, 512, 512};
+    if (causal) problem.window.right = 0;
     const auto row = [](Pass pass) { return kTiles[find_tile(pass, 4, 512, 227 << 10)]; };
     return repays_stored_scores(problem, row(Pass::QueryGradient), row(Pass::KeyValueGradient),
                                 {90, 132, 227 << 10, 50 << 20});
   };
   CHECK(stores(16, 128) && stores(1, 1536));
   CHECK(!stores(1, 128) && !stores(1, 1537));
+  CHECK(stores(16, 384, /*causal=*/true) && !stores(16, 385, /*causal=*/true));
 }
