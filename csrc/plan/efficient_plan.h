@@ -144,9 +144,7 @@ inline MaskSum choose_mask_sum(const Problem& problem, const ScoreTensor& gradie
     return MaskSum::OwnPass;
   }
   const bool is_float32 = gradient.dtype == DType::Float32;
-  const bool is_shared = (gradient.batch_stride == 0 && problem.batch > 1) ||
-                         (gradient.head_stride == 0 && problem.heads > 1);
-  if (is_float32 && !is_shared) return MaskSum::InPlace;
+  if (is_float32 && !is_shared(gradient, problem)) return MaskSum::InPlace;
   constexpr double kSmallBytes = 256 << 20;
   const double bytes = 4.0 * problem.row_count() * problem.key_length;
   if (bytes <= greater(input_elements(problem) * config.element_bytes, kSmallBytes)) {

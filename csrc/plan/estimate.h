@@ -111,6 +111,12 @@ inline double overlapped(auto... times) {
   return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
 }
 
+// Whether batch entries or heads share a mask or its gradient.
+inline bool is_shared(const ScoreTensor& mask, const Problem& problem) {
+  return (mask.batch_stride == 0 && problem.batch > 1) ||
+         (mask.head_stride == 0 && problem.heads > 1);
+}
+
 // Of the query, key and value. Scratch memory that is no larger stays linear in the length.
 inline double input_elements(const Problem& problem) {
   const double rows =

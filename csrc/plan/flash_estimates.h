@@ -32,8 +32,7 @@ inline bool streams_mask(const Problem& problem) {
   const double scores =
       1.0 * problem.batch * problem.heads * problem.query_length * problem.key_length;
   return problem.has_mask() && mask.dtype != DType::Bool && mask.query_stride != 0 &&
-         (mask.batch_stride != 0 || problem.batch == 1) &&
-         (mask.head_stride != 0 || problem.heads == 1) &&
+         !is_shared(mask, problem) &&
          scores * size_of(mask.dtype) >= greater(query_bytes(problem), 1.0 * (192 << 20));
 }
 

@@ -66,10 +66,7 @@ inline flash::MaskGradientRoute mask_gradient_route(const Problem& problem,
   if ((gradient.query_stride == 0 && problem.query_length > 1) || gradient.key_stride == 0) {
     return Scatter;
   }
-  if ((gradient.batch_stride == 0 && problem.batch > 1) ||
-      (gradient.head_stride == 0 && problem.heads > 1)) {
-    return Tiles;
-  }
+  if (is_shared(gradient, problem)) return Tiles;
   const bool aligned = size_of(gradient.dtype) == 2 && problem.key_length % 8 == 0;
   // What the kernel has in shared memory includes the options' derivatives.
   return aligned && problem.count(OptionEffect::Transforms) == 0 ? Rows : Elements;
