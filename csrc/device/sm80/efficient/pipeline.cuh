@@ -1,7 +1,6 @@
 // Brings a block's operands into shared memory, and streams tiles past the resident rows.
 #pragma once
 
-#include "device/ptx/cache_policy.cuh"
 #include "device/sm80/efficient/sources.cuh"
 #include "device/sm80/efficient/walk.cuh"
 
@@ -97,9 +96,6 @@ class Pipeline {
  private:
   static constexpr bool kStaggers =
       Shape::kSplit && Shape::kStages == 2 && Shape::kBlocksPerSm == 1 && !Shape::kInRegisters;
-  // Narrow tiles are for short calls and wide heads, where too few warps hide a load's latency.
-  static constexpr bool kPrefetchesMask =
-      Shape::Variant::kMask && Shape::kColumns <= 32 && Shape::kWarpRows == 16;
 
   SDPA_DEVICE void fetch_first(Step step) {
     if constexpr (Shape::kTransposed) {
@@ -142,22 +138,6 @@ class Pipeline {
           stage.tile(0), stage.tile(1), stage.lse_delta(), step.head, step.first_column());
     } else {
       sources_.fetch_keys(stage.tile(0), stage.tile(1), step.first_column());
-    }
-    if (kPrefetchesMask && step.is(Step::kMasked) && warp_.slice() == 0) prefetch_mask(step);
-  }
-
-  // A lane asks for 8 keys of a query, so that the entries arrive with the tile.
-  SDPA_DEVICE void prefetch_mask(Step step) const {
-    constexpr int kRuns = (Shape::kTransposed ? Shape::kWarpRows : Shape::kColumns) / 8;
-    const ScoreTensor& mask = arguments_.problem.mask;
-    const int row = work_.first_row + warp_.first_row(), column = step.first_column();
-#pragma unroll 1
-    for (int run = tile::lane(); run < Shape::kWarpRows * Shape::kColumns / 8; run += 32) {
-      const int query = (Shape::kTransposed ? column : row) + run / kRuns;
-      const int key = (Shape::kTransposed ? row : column) + run % kRuns * 8;
-      if (query >= work_.sequence.query_length || key >= work_.sequence.key_length) continue;
-      ptx::prefetch_to_l1(static_cast<const char*>(mask.data) +
-                          mask.offset(work_.batch, step.head, query, key) * size_of(mask.dtype));
     }
   }
 
