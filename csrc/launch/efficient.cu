@@ -23,7 +23,8 @@ void check_served(int row, const Problem& problem, const Hardware& hardware) {
 }
 
 Choice choose_rows(const Problem& problem, bool backward, const Context& context) {
-  AllowedRows rows = backward ? probes.backward_rows() : probes.forward_rows(context.selected_row);
+  const int selected = context.selected_row;
+  AllowedRows rows = backward ? probes.backward_rows(selected) : probes.forward_rows(selected);
   // They read no pages, and each would be one more kernel to compile for a mod.
   rows.alternatives &= !problem.is_paged() && context.mod == nullptr;
   const Choice choice = choose(problem, backward, context.hardware, rows);
@@ -109,16 +110,12 @@ void efficient_backward(const Problem& problem, const Outputs& outputs, const Gr
   const BlockMap blocks = map_blocks(problem, context);
   const Choice choice = choose_rows(problem, /*backward=*/true, context);
   const PassChoice &queries = choice.queries, &keys = choice.keys;
-  SplitSum query{}, key{}, value{};
-  if (queries.splits > 1) {
-    query = split_by_queries(problem, gradients.query, problem.head_dim, queries.splits, context);
-  }
-  if (keys.splits > 1) {
-    key = split_by_keys(problem, gradients.key, problem.head_dim, keys.splits, Parts::Stored,
-                        context);
-    value = split_by_keys(problem, gradients.value, problem.value_dim, keys.splits, Parts::Stored,
-                          context);
-  }
+  const SplitSum query = queries.splits > 1
+                             ? split_by_queries(problem, gradients, queries.splits, context)
+                             : SplitSum{};
+  const auto [key, value] =
+      keys.splits > 1 ? split_by_keys(problem, gradients, keys.splits, Parts::Stored, context)
+                      : KeySums{};
   MaskPlan mask_plan{};
   ScoreTensor grad_scores{};
   const MaskSum mask_sum = choose_mask_sum(problem, gradients.mask, kTiles[queries.row], ordered);

@@ -32,11 +32,11 @@ class Context {
 
   CUstream_st* const stream;
   const Hardware hardware;
-  const UserMod* mod = nullptr;            // With one, the kernels are compiled at run time.
-  const UserMod* tabulated_mod = nullptr;  // Its mask reaches the flash kernels as bits.
-  bool batch_invariant = false;            // Only the flash forward honours it.
-  bool spares_memory = false;              // The efficient family was asked for.
-  int selected_row = -1;  // Selection::row, which spares a forward its second choice.
+  const UserMod* mod = nullptr;               // With one, the kernels are compiled at run time.
+  const UserMod* tabulated_mod = nullptr;     // Its mask reaches the flash kernels as bits.
+  bool batch_invariant = false;               // Only the flash forward honours it.
+  bool spares_memory = false;                 // The efficient family was asked for.
+  int selected_row = -1;                      // Selection::row, which spares a second choice.
   mutable bool ends_with_own_kernel = false;  // Of the stream, so far in this call.
 };
 

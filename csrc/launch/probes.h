@@ -15,11 +15,13 @@ struct Probes {
   std::atomic<int> forward_row{-1};  // In the table of the kernel that runs.
   std::atomic<int> backward_row{-1};
 
-  AllowedRows forward_rows(int selected_row = -1) const {
-    const int forced = forward_row;
-    return {!force_usual_rows, forced >= 0 || force_usual_rows ? forced : selected_row};
+  AllowedRows forward_rows(int selected) const { return allow(forward_row, selected); }
+  AllowedRows backward_rows(int selected) const { return allow(backward_row, selected); }
+
+ private:
+  AllowedRows allow(int forced, int selected) const {
+    return {!force_usual_rows, forced >= 0 || force_usual_rows ? forced : selected};
   }
-  AllowedRows backward_rows() const { return {!force_usual_rows, backward_row}; }
 };
 
 inline Probes probes;

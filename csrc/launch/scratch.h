@@ -17,11 +17,15 @@ T* allocate_zeros(int64_t count, Context& context) {
 }
 
 // A dense (batch, heads, rows, columns) tensor of floats.
+inline RowTensor dense_rows(const Problem& problem, float* data, int heads, int rows, int columns) {
+  const int64_t of_head = int64_t{rows} * columns;
+  return {data, problem.is_ragged() ? 0 : heads * of_head, of_head, columns};
+}
+
 inline RowTensor allocate_rows(const Problem& problem, int heads, int rows, int columns,
                                Context& context) {
-  const int64_t of_head = int64_t{rows} * columns;
-  float* data = context.allocate<float>(of_head * heads * problem.stored_batch());
-  return {data, problem.is_ragged() ? 0 : heads * of_head, of_head, columns};
+  const int64_t floats = int64_t{problem.stored_batch()} * heads * rows * columns;
+  return dense_rows(problem, context.allocate<float>(floats), heads, rows, columns);
 }
 
 }  // namespace sdpa_ext::cuda

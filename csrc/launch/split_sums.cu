@@ -11,31 +11,47 @@
 namespace sdpa_ext::cuda {
 namespace {
 
-SplitSum with_parts(SplitSum sum, const Problem& problem, Parts parts, Context& context) {
-  const int heads = sum.heads * sum.count;
-  sum.parts = allocate_rows(problem, heads, sum.rows, sum.columns, context);
+// The sums differ only in their columns, and share one allocation.
+void allocate_parts(std::initializer_list<SplitSum*> sums, const Problem& problem, Parts parts,
+                    Context& context) {
+  const SplitSum& first = **sums.begin();
+  const int heads = first.heads * first.count;
+  const int64_t rows = int64_t{first.batch} * heads * first.rows;
+  int64_t floats = 0;
+  for (const SplitSum* sum : sums) floats += rows * sum->columns;
   // No block writes the rows that no sequence covers.
-  if (parts == Parts::AddedTo || problem.is_ragged()) {
-    clear_scratch(sum.parts.data, sizeof(float) * sum.batch * heads * sum.parts.head_stride,
-                  context);
+  float* data = parts == Parts::AddedTo || problem.is_ragged() ? allocate_zeros(floats, context)
+                                                               : context.allocate<float>(floats);
+  for (SplitSum* sum : sums) {
+    sum->parts = dense_rows(problem, data, heads, sum->rows, sum->columns);
+    data += rows * sum->columns;
   }
-  return sum;
 }
 
 }  // namespace
 
-SplitSum split_by_queries(const Problem& problem, const RowTensor& total, int columns, int count,
+SplitSum split_by_queries(const Problem& problem, const Gradients& gradients, int count,
                           Context& context) {
-  return with_parts(
-      {{}, total, count, problem.stored_batch(), problem.heads, problem.stored_queries(), columns},
-      problem, Parts::Stored, context);
+  SplitSum sum{{},
+               gradients.query,
+               count,
+               problem.stored_batch(),
+               problem.heads,
+               problem.stored_queries(),
+               problem.head_dim};
+  allocate_parts({&sum}, problem, Parts::Stored, context);
+  return sum;
 }
 
-SplitSum split_by_keys(const Problem& problem, const RowTensor& total, int columns, int count,
-                       Parts parts, Context& context) {
-  return with_parts(
-      {{}, total, count, problem.stored_batch(), problem.kv_heads, problem.stored_keys(), columns},
-      problem, parts, context);
+KeySums split_by_keys(const Problem& problem, const Gradients& gradients, int count, Parts parts,
+                      Context& context) {
+  const auto sum_of = [&](const RowTensor& total, int columns) -> SplitSum {
+    return {{},     total, count, problem.stored_batch(), problem.kv_heads, problem.stored_keys(),
+            columns};
+  };
+  KeySums sums{sum_of(gradients.key, problem.head_dim), sum_of(gradients.value, problem.value_dim)};
+  allocate_parts({&sums.key, &sums.value}, problem, parts, context);
+  return sums;
 }
 
 void sum_splits(std::initializer_list<SplitSum> wanted, DType dtype, const Context& context) {

@@ -12,10 +12,13 @@ namespace sdpa_ext::cuda {
 // What the blocks do with their parts.
 enum class Parts { Stored, AddedTo };
 
-// These allocate `count` parts of a gradient that has `columns` for each query, or each key.
-SplitSum split_by_queries(const Problem&, const RowTensor& total, int columns, int count, Context&);
-SplitSum split_by_keys(const Problem&, const RowTensor& total, int columns, int count, Parts,
-                       Context&);
+struct KeySums {
+  SplitSum key, value;
+};
+
+// These allocate `count` parts of dQ, or of dK and dV.
+SplitSum split_by_queries(const Problem&, const Gradients&, int count, Context&);
+KeySums split_by_keys(const Problem&, const Gradients&, int count, Parts, Context&);
 
 // Writes the totals of up to three. Those with no parts are passed over.
 void sum_splits(std::initializer_list<SplitSum>, DType, const Context&);

@@ -9,6 +9,8 @@ struct Hardware {
   int shared_memory = 0;  // The most that one block may ask for, in bytes.
   int l2_cache = 0;       // Bytes.
   int image = 0;          // The architecture that the code which runs on it was compiled for.
+
+  bool operator==(const Hardware&) const = default;
 };
 
 }  // namespace sdpa_ext

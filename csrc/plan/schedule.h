@@ -9,14 +9,21 @@ struct Workload {
   int batch;
   int heads;
   int tiles;
-  bool uneven;  // Tiles differ in length.
+  bool uneven;      // Tiles differ in length.
+  bool unforeseen;  // Their order does not tell which block will fall free first.
   bool last_tile_first;
   bool heads_outermost;
   bool all_in_groups;
   int least_in_group = 1;  // (batch, head) pairs whose tiles run side by side.
+
+  int size() const { return batch * heads * tiles; }  // Must fit an int.
 };
 
-// batch * heads * tiles must fit an int.
+// Whether blocks take work tiles from a counter, and not in strides.
+inline bool needs_counter(const Workload& work, int blocks) {
+  return work.unforeseen ? work.size() > blocks : work.uneven && work.size() > 2 * blocks;
+}
+
 inline Schedule plan_schedule(const Workload& work, int blocks) {
   const int batch_heads = work.batch * work.heads;
   // Two rounds of average tiles last as long as the longest.
@@ -27,9 +34,11 @@ inline Schedule plan_schedule(const Workload& work, int blocks) {
   const int group_batch_heads = work.all_in_groups ? least_in_last : least;
   const int last_group_start =
       (batch_heads - least_in_last) / group_batch_heads * group_batch_heads;
+  const bool reverses = work.uneven && work.size() > blocks && !needs_counter(work, blocks);
   return {.batch_heads = batch_heads,
           .tiles = work.tiles,
           .last_group_start = last_group_start,
+          .reversed = reverses ? static_cast<uint32_t>(blocks) : 0,
           .last_tile_first = work.last_tile_first,
           .heads_outermost = work.heads_outermost,
           .inner_batch_heads = Divisor(work.heads_outermost ? work.batch : work.heads),

@@ -1,7 +1,9 @@
 #include "plan/select.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <tuple>
 
 #include "plan/decode_plan.h"
 #include "plan/efficient_choice.h"
@@ -145,23 +147,56 @@ Selection fastest_kernel(const Problem& problem, const Request& request, const H
                                    route, false, hardware)
           : flash::choose_forward(kForwardTiles, problem, variant_for(problem), hardware);
   Selection fastest = kFlash;
-  if (!backward && flash_row != nullptr) fastest.row = flash_row - kForwardTiles.data();
+  // The layout of a mask's gradient, which is not known here, may call for another row.
+  if (flash_row != nullptr && !request.learns_mask) {
+    fastest.row = flash_row - (backward ? kBackwardTiles.data() : kForwardTiles.data());
+  }
 
   const efficient::Choice choice = efficient::choose(problem, backward, hardware);
   const double microseconds =
       choice.microseconds + (request.learns_mask ? efficient::estimate_mask_gradient(problem) : 0);
   // Up to head dim 128, their usual rows are no match for the flash kernels'.
-  if (microseconds < least &&
-      (efficient::kTiles[choice.queries.row].is_alternative || problem.widest_dim() > 128)) {
+  const bool is_alternative =
+      microseconds < least && efficient::kTiles[choice.queries.row].is_alternative;
+  if (microseconds < least && (is_alternative || problem.widest_dim() > 128)) {
     least = microseconds;
     fastest = {Kernel::Efficient, "its small tiles suit so short a call",
-               backward ? -1 : choice.queries.row};
+               backward && !is_alternative ? -1 : choice.queries.row};
   }
   if (backward || !decode_serves(problem, hardware)) return fastest;
   const DecodePlan plan = plan_decode(problem, hardware);
   return estimate_decode(plan, problem, hardware) < least
              ? Selection{kDecode.kernel, kDecode.reason, plan.row}
              : fastest;
+}
+
+// All that `fastest_kernel` reads.
+auto question_of(const Problem& problem, const Request& request, const Hardware& hardware) {
+  const ScoreTensor& mask = problem.mask;
+  const Window& window = problem.window;
+  return std::tuple(request.direction, problem.query_length, problem.key_length, problem.batch,
+                    problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim,
+                    problem.dtype, window.left, window.right, window.lower_right,
+                    variant_for(problem), problem.has_dropout(),
+                    problem.count(OptionEffect::Transforms), problem.has_mask(), tma_can_read(mask),
+                    mask.dtype, mask.batch_stride, mask.head_stride, mask.query_stride,
+                    mask.key_stride, request.learns_mask, hardware);
+}
+
+// The estimates would be a tenth of a short call's host time, and a model asks the same in each
+// layer.
+Selection recall_fastest_kernel(const Problem& problem, const Request& request,
+                                const Hardware& hardware) {
+  const auto question = question_of(problem, request, hardware);
+  thread_local std::array<std::pair<std::remove_const_t<decltype(question)>, Selection>, 8>
+      recent{};
+  thread_local unsigned answered = 0;
+  for (const auto& [asked, answer] : recent) {
+    if (asked == question) return answer;
+  }
+  const Selection answer = fastest_kernel(problem, request, hardware);
+  recent[answered++ % recent.size()] = {question, answer};
+  return answer;
 }
 
 }  // namespace
@@ -234,7 +269,7 @@ Selection select_kernel(const Problem& problem, const Request& request, const Ha
     }
     if (obstacle == nullptr && !request.keeps_family &&
         is_chosen_by_estimates(problem, forward, hardware)) {
-      return fastest_kernel(problem, request, hardware);
+      return recall_fastest_kernel(problem, request, hardware);
     }
   }
   if (obstacle == nullptr && problem.dtype == DType::Float32 && !request.keeps_family) {

@@ -58,7 +58,7 @@ struct Request {
 struct Selection {
   Kernel kernel;
   const char* reason;
-  int row = -1;  // Of the kernel's table, if a forward's rows were compared on the way.
+  int row = -1;  // Of the kernel's table, if its rows were compared on the way.
 };
 
 // A device that is not a CUDA GPU has a Hardware of architecture 0. Follows no pointer.

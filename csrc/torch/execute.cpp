@@ -61,8 +61,8 @@ void launch_backward(const Operands& operands, Family family, const OutputTensor
     portable::backward(operands, outputs, gradients);
   } else {
     if (at::globalContext().deterministicAlgorithms()) family = repeatable(family);
-    kernel =
-        gpu::backward(kernel, operands, plan.problem, plan.hardware, outputs, gradients, family);
+    kernel = gpu::backward(plan.selection, operands, plan.problem, plan.hardware, outputs,
+                           gradients, family);
   }
   ++probes.launches(kernel, Direction::Backward);
 }

@@ -306,9 +306,9 @@ Kernel forward(const Selection& selection, const Operands& operands, Problem pro
   return kernel;
 }
 
-Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const Hardware& hardware,
-                const OutputTensors& output_tensors, const GradientTensors& tensors,
-                Family family) {
+Kernel backward(const Selection& selection, const Operands& operands, Problem problem,
+                const Hardware& hardware, const OutputTensors& output_tensors,
+                const GradientTensors& tensors, Family family) {
   Launch launch(operands, problem, hardware);
   launch.spares_memory = family == Family::Efficient;
   const bool ordered = family != Family::Flash;
@@ -321,10 +321,13 @@ Kernel backward(Kernel kernel, const Operands& operands, Problem problem, const 
                             launch.write(tensors.value, problem.value_dim),
                             launch.write_scores(tensors.mask)};
   cuda::clear_uncovered_rows(problem, gradients, launch);
+  Kernel kernel = selection.kernel;
+  launch.selected_row = selection.row;
 #ifdef SDPA_EXT_WITH_FLASH
   if (kernel == Kernel::Flash) {
     kernel =
         flash_or_else([&] { cuda::flash_backward(problem, outputs, gradients, ordered, launch); });
+    launch.selected_row = -1;
   }
 #endif
   if (kernel == Kernel::Efficient) {
@@ -350,7 +353,7 @@ Kernel forward(const Selection&, const Operands&, Problem, const Hardware&, cons
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
 }
 
-Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
+Kernel backward(const Selection&, const Operands&, Problem, const Hardware&, const OutputTensors&,
                 const GradientTensors&, Family) {
   TORCH_INTERNAL_ASSERT(false, "a CUDA kernel was selected in a build that has none");
 }

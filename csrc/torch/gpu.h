@@ -39,7 +39,7 @@ void note_copies(const Operands&, const Problem&, CopyLog* log);
 // operands' random state.
 Kernel forward(const Selection&, const Operands&, Problem, const Hardware&, const OutputTensors&,
                bool draws = false);
-Kernel backward(Kernel, const Operands&, Problem, const Hardware&, const OutputTensors&,
+Kernel backward(const Selection&, const Operands&, Problem, const Hardware&, const OutputTensors&,
                 const GradientTensors&, Family);
 
 // The flash kernels with tangents, which they treat as the portable kernel does. Both throw

@@ -36,12 +36,26 @@ void check_tickets(const Workload& work, int blocks) {
     CHECK(!taken[index], work.batch, work.heads, work.tiles, work_index);
     taken[index] = true;
     // Ordered sums wait for earlier tiles, which must have been taken.
-    CHECK(work.last_tile_first || at.tile == 0 || taken[index - 1], work_index);
+    CHECK(!work.unforeseen || work.last_tile_first || at.tile == 0 || taken[index - 1], work_index);
     const WorkPosition again = schedule.in_batch_head(at.batch_head, at.tile);
     CHECK(again.batch == at.batch && again.head == at.head, work_index);
     CHECK(at.batch_head < schedule.batch_heads_begun(work_index + 1), work_index);
     CHECK(schedule.batch_heads_begun(work_index + 1) <= schedule.batch_heads, work_index);
   }
+}
+
+// Each block takes the next work tile when it falls free.
+int end_with_a_counter(const Workload& work) {
+  const Schedule schedule = plan_schedule(work, kBlocks);
+  std::priority_queue<int, std::vector<int>, std::greater<>> free_at({}, std::vector<int>(kBlocks));
+  int end = 0;
+  for (int work_index = 0; work_index < schedule.size(); ++work_index) {
+    const int finish = free_at.top() + schedule.position(work_index).tile + 1;
+    free_at.pop();
+    free_at.push(finish);
+    end = std::max(end, finish);
+  }
+  return end;
 }
 
 }  // namespace
@@ -50,12 +64,13 @@ TEST(each_tile_is_taken_once) {
   for (int batch : {1, 2, 7}) {
     for (int heads : {1, 3, 32}) {
       for (int tiles : {1, 2, 13, 64, 300}) {
-        for (int flags = 0; flags < 16; ++flags) {
+        for (int flags = 0; flags < 32; ++flags) {
           Workload work = causal_work(batch, heads, tiles);
           work.uneven = flags & 1;
           work.last_tile_first = flags & 2;
           work.heads_outermost = flags & 4;
           work.all_in_groups = flags & 8;
+          work.unforeseen = flags & 16;
           check_tickets(work, kBlocks);
           check_tickets(work, 1);
           work.least_in_group = 5;
@@ -82,29 +97,37 @@ TEST(heads_outermost_keeps_a_head_until_the_batch_is_done) {
   }
 }
 
-// Each block takes the next work tile when it falls free.
 TEST(causal_work_ends_evenly) {
   for (int batch_heads : {8, 32, 100, 256}) {
     for (int tiles : {8, 64, 256}) {
       for (bool all_in_groups : {false, true}) {
         Workload work = causal_work(1, batch_heads, tiles);
         work.all_in_groups = all_in_groups;
-        const Schedule schedule = plan_schedule(work, kBlocks);
-        std::priority_queue<int, std::vector<int>, std::greater<>> free_at(
-            {}, std::vector<int>(kBlocks));
-        int end = 0;
-        for (int work_index = 0; work_index < schedule.size(); ++work_index) {
-          const int finish = free_at.top() + schedule.position(work_index).tile + 1;
-          free_at.pop();
-          free_at.push(finish);
-          end = std::max(end, finish);
-        }
+        const int end = end_with_a_counter(work);
         const int total = batch_heads * tiles * (tiles + 1) / 2;
         const int least = std::max(ceil_div(total, kBlocks), tiles);
         CHECK(end <= 1.1 * least, batch_heads, tiles, all_in_groups, end, least);
       }
     }
   }
+}
+
+TEST(two_rounds_of_causal_work_end_as_evenly_without_a_counter) {
+  for (int tiles : {2, 3, 8, 33}) {
+    for (int heads = kBlocks / tiles + 1; heads * tiles <= 2 * kBlocks; ++heads) {
+      Workload work = causal_work(1, heads, tiles);
+      CHECK(!needs_counter(work, kBlocks), heads, tiles);
+      const Schedule schedule = plan_schedule(work, kBlocks);
+      std::vector<int> busy(kBlocks);
+      for (int work_index = 0; work_index < schedule.size(); ++work_index) {
+        busy[work_index % kBlocks] += schedule.position(work_index).tile + 1;
+      }
+      work.unforeseen = true;
+      CHECK(needs_counter(work, kBlocks), heads, tiles);
+      CHECK(std::ranges::max(busy) == end_with_a_counter(work), heads, tiles);
+    }
+  }
+  CHECK(needs_counter(causal_work(1, kBlocks + 1, 2), kBlocks));
 }
 
 TEST(blocks_that_keep_their_tile_meet_no_other) {

@@ -1,6 +1,9 @@
 #include "plan/select.h"
 
 #include <cstring>
+#include <functional>
+#include <future>
+#include <random>
 #include <set>
 
 #include "check.h"
@@ -193,6 +196,74 @@ TEST(a_selected_row_is_the_one_that_its_kernel_would_choose) {
     }
   }
   CHECK(seen.size() == 3);
+}
+
+TEST(so_is_a_backwards) {
+  std::set<Kernel> seen;
+  for (const int dim : {32, 64, 128, 192, 256}) {
+    for (const int length : {16, 100, 500}) {
+      Problem problem = problem_of(DType::BFloat16, dim, length);
+      problem.key_length = length;
+      const auto [kernel, reason, row] =
+          select_kernel(problem, {.direction = Direction::Backward}, kHopper, kWheel);
+      seen.insert(kernel);
+      if (kernel == Kernel::Flash) {
+        const auto flash = flash::choose_backward(kBackwardTiles, problem, VariantName::Plain,
+                                                  flash::MaskGradientRoute::None, false, kHopper);
+        CHECK(row == flash.row - kBackwardTiles.data(), dim, length);
+      } else {
+        const auto free = efficient::choose(problem, true, kHopper);
+        const auto told = efficient::choose(problem, true, kHopper, {.forced = row});
+        CHECK(told.keys.row == free.keys.row && told.microseconds == free.microseconds, dim,
+              length);
+      }
+    }
+  }
+  CHECK(seen.size() == 2);
+}
+
+// Each problem is one change away from the one before, and a new thread remembers nothing.
+TEST(a_selection_does_not_depend_on_those_before_it) {
+  std::mt19937 random(1);
+  const auto draw = [&](std::initializer_list<int> values) {
+    return values.begin()[random() % values.size()];
+  };
+  alignas(16) char entries[16];
+  const float slope = 1;
+  Problem problem = problem_of(DType::BFloat16, 64, 64);
+  Request request;
+  Hardware hardware = kHopper;
+  const std::function<void()> changes[] = {
+      [&] { problem.dtype = random() % 2 ? DType::Float16 : DType::BFloat16; },
+      [&] { problem.batch = draw({1, 16, 300}); },
+      [&] { problem.heads = draw({8, 32}); },
+      [&] { problem.kv_heads = draw({1, 8}); },
+      [&] { problem.query_length = draw({1, 30, 200}); },
+      [&] { problem.key_length = draw({8, 100, 500}); },
+      [&] { problem.head_dim = draw({32, 64, 160}); },
+      [&] { problem.value_dim = draw({32, 64, 160}); },
+      [&] { problem.window.left = draw({-1, 16}); },
+      [&] { problem.window.right = draw({-1, 0}); },
+      [&] { problem.window.lower_right ^= true; },
+      [&] { problem.dropout.probability = 0.1f * draw({0, 1}); },
+      [&] { problem.softcap = draw({0, 0, 30}); },
+      [&] { problem.scale = draw({1, 1, -1}); },
+      [&] { problem.alibi_slopes = random() % 3 ? nullptr : &slope; },
+      [&] { problem.mask.data = random() % 3 ? entries + draw({0, 4}) : nullptr; },
+      [&] { problem.mask.dtype = random() % 2 ? DType::Bool : problem.dtype; },
+      [&] { problem.mask.batch_stride = draw({0, 1 << 20}); },
+      [&] { problem.mask.head_stride = draw({0, 1 << 16}); },
+      [&] { problem.mask.query_stride = draw({0, 512}); },
+      [&] { problem.mask.key_stride = draw({1, 1, 2}); },
+      [&] { request.direction = random() % 2 ? Direction::Forward : Direction::Backward; },
+      [&] { request.learns_mask ^= true; },
+      [&] { hardware.multiprocessors = draw({16, 132}); }};
+  for (int trial = 0; trial < 10000; ++trial) {
+    changes[random() % std::size(changes)]();
+    const auto select = [&] { return select_kernel(problem, request, hardware, kWheel); };
+    const Selection fresh = std::async(std::launch::async, select).get(), recalled = select();
+    CHECK(recalled.kernel == fresh.kernel && recalled.row == fresh.row, trial);
+  }
 }
 
 TEST(float32_decodes_too) {

@@ -45,10 +45,13 @@ Counters plan_backward_queue(BackwardArguments& arguments, const Workload& work,
   processing.preprocessed_before = first_batch_heads * processing.tiles_per_batch_head.value();
   processing.warps = processes_in_kernel ? blocks * arguments.process_warps() : 0;
 
+  arguments.queue = {schedule};
+  const bool counts = arguments.turns.any() || needs_counter(work, blocks);
+  if (!counts && !processes_in_kernel) return {};
+
   const int size = kMostPasses + 1 + (processes_in_kernel ? 2 * batch_heads : 0) + processing.warps;
   uint32_t* counters = context.allocate<uint32_t>(size);
-  const bool dynamic = arguments.turns.any() || schedules_dynamically(problem, work);
-  arguments.queue = {schedule, dynamic ? counters : nullptr};
+  if (counts) arguments.queue.taken = counters;
   processing.claimed = counters + kMostPasses;
   processing.preprocessed = processing.claimed + 1;
   processing.retired = processing.preprocessed + batch_heads;
@@ -135,11 +138,12 @@ const cuda::FlashRow& choose_backward_row(const Problem& problem, const Gradient
   const MaskGradientRoute route = mask_gradient_route(problem, gradients.mask);
   const bool avoids_accumulator =
       cuda::probes.force_extra_passes || (ordered && turns_would_queue(problem, context.hardware));
+  const AllowedRows rows =
+      cuda::probes.backward_rows(avoids_accumulator ? -1 : context.selected_row);
   const auto find = [&](VariantName variant) {
-    const auto choice =
-        choose_backward(cuda::flash_backward_rows(), problem, variant, route, avoids_accumulator,
-                        context.hardware, cuda::probes.backward_rows());
-    return choice.row;
+    return choose_backward(cuda::flash_backward_rows(), problem, variant, route, avoids_accumulator,
+                           context.hardware, rows)
+        .row;
   };
   return choose_row(problem, backward_variant_for(problem, route), context, find);
 }
@@ -220,19 +224,17 @@ void flash_backward(const Problem& problem, const Outputs& outputs, const Gradie
                 .heads = problem.kv_heads,
                 .tiles = key_tiles,
                 .uneven = tiles_are_uneven(problem, mask),
+                .unforeseen = tiles_are_unforeseen(problem, mask),
                 .last_tile_first = false,
                 .heads_outermost = batch_shares_bias(problem),
                 .all_in_groups = in_groups};
   const int splits = count_splits(problem, work, row.queries, strategy, resident_blocks);
-  const auto accumulate = [&](const RowTensor& total, int columns) {
-    return splits > 1 ? split_by_keys(problem, total, columns, 1, Parts::AddedTo, context)
-                      : SplitSum{};
-  };
-  const SplitSum key_sum = accumulate(gradients.key, problem.head_dim);
-  const SplitSum value_sum = accumulate(gradients.value, problem.value_dim);
+  const auto [key_sum, value_sum] =
+      splits > 1 ? split_by_keys(problem, gradients, 1, Parts::AddedTo, context) : KeySums{};
   arguments.splits = {Divisor(splits), key_sum.parts, value_sum.parts};
   work.tiles *= splits;
   if (ordered) arguments.turns = plan_turns(arguments, key_tiles, context);
+  work.unforeseen |= arguments.turns.any();  // Tiles that wait for earlier ones keep their order.
   arguments.store_warps = arguments.turns.of_queries != nullptr && row.staging ? 2 : 1;
 
   int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);

@@ -23,10 +23,11 @@ void run_grad_query_pass(const cuda::FlashRow& row, const BackwardArguments& bac
       copies};
   const Workload work = tiles_of_queries(problem, backward.mask, row.dq_queries);
   const int blocks = count_blocks(work, 1, context.hardware);
-  arguments.queue.schedule = plan_schedule(work, blocks);
   if (uint32_t* counters = backward.queue.taken) {
     cuda::clear_scratch(counters, kMostPasses * sizeof(uint32_t), context);
-    arguments.queue.taken = counters + kMostPasses - 1;
+    arguments.queue = {plan_schedule(work, blocks), counters + kMostPasses - 1};
+  } else {
+    arguments.queue = plan_queue(work, blocks, context);
   }
   split_keys(arguments, row.key.head_dim, row.dq_keys, context, backward.gradients);
   row.dq_kernel->launch(&arguments, {static_cast<unsigned>(blocks)}, context,

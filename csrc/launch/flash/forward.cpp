@@ -5,7 +5,6 @@
 #include "launch/flash/split_copies.h"
 #include "launch/merge.h"
 #include "launch/probes.h"
-#include "launch/scratch.h"
 #include "launch/user_mod.h"
 
 namespace sdpa_ext::flash {
@@ -45,10 +44,7 @@ void flash_forward(const Problem& problem, const Outputs& outputs, Context& cont
 
   const Workload work = tiles_of_queries(problem, mask, row.queries);
   const int blocks = count_blocks(work, row.blocks_per_sm, context.hardware);
-  arguments.queue.schedule = plan_schedule(work, blocks);
-  if (schedules_dynamically(problem, work) && arguments.queue.schedule.size() > blocks) {
-    arguments.queue.taken = allocate_zeros<uint32_t>(1, context);
-  }
+  arguments.queue = plan_queue(work, blocks, context);
   split_keys(arguments, row.key.head_dim, row.keys, context);
   const Grid2D grid{static_cast<unsigned>(blocks), static_cast<unsigned>(splits)};
   row.kernel->launch(&arguments, grid, context, LaunchOrder::Early);

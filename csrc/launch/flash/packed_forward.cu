@@ -61,7 +61,8 @@ void merge(const Problem& problem, const Outputs& outputs, const WorkList& list,
 
 const FlashRow* find_packed_row(const Problem& problem, bool batch_invariant) {
   const auto rows = flash_forward_rows();
-  if (const AllowedRows allowed = probes.forward_rows(); allowed.forces_one_of(rows.size())) {
+  if (const AllowedRows allowed = probes.forward_rows(/*selected=*/-1);
+      allowed.forces_one_of(rows.size())) {
     return &rows[allowed.forced];
   }
   // An alternative is for when its one tile holds all the queries of a KV head with many keys.

@@ -7,6 +7,7 @@
 #include "launch/flash/tensor_map.h"
 #include "launch/kernels.h"
 #include "launch/rows.h"
+#include "launch/scratch.h"
 #include "plan/flash_choice.h"
 #include "plan/schedule.h"
 #include "plan/tile_count.h"
@@ -49,12 +50,12 @@ inline bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
   return problem.window.bounded() || batch_heads_differ(problem, mask);
 }
 
-// Whether blocks take work tiles from a counter, and not in strides. Even tiles need one too if
-// they are bound by memory, since multiprocessors get unequal shares of its bandwidth.
-inline bool schedules_dynamically(const Problem& problem, const Workload& work) {
+// Even tiles are too if they are bound by memory, since multiprocessors get unequal shares of its
+// bandwidth.
+inline bool tiles_are_unforeseen(const Problem& problem, const MaskSource& mask) {
   constexpr double kBytesWorthACounter = 128 << 20;
   const double bytes = 2 * (query_bytes(problem) + key_bytes(problem)) / size_of(problem.dtype);
-  return work.uneven || streams_mask(problem) ||
+  return batch_heads_differ(problem, mask) || streams_mask(problem) ||
          (problem.key_length <= 256 && bytes >= kBytesWorthACounter);
 }
 
@@ -82,6 +83,7 @@ inline Workload tiles_of_queries(const Problem& problem, const MaskSource& mask,
           .heads = problem.heads,
           .tiles = tiles,
           .uneven = tiles > 1 ? tiles_are_uneven(problem, mask) : batch_heads_differ(problem, mask),
+          .unforeseen = tiles_are_unforeseen(problem, mask),
           .last_tile_first = true,
           .heads_outermost = batch_shares_bias(problem)};
 }
@@ -89,6 +91,11 @@ inline Workload tiles_of_queries(const Problem& problem, const MaskSource& mask,
 inline int count_blocks(const Workload& work, int blocks_per_sm, const Hardware& hardware) {
   const int work_tiles = checked_tile_count(int64_t{work.batch} * work.heads * work.tiles);
   return lesser(work_tiles, hardware.multiprocessors * blocks_per_sm);
+}
+
+inline WorkQueue plan_queue(const Workload& work, int blocks, cuda::Context& context) {
+  return {plan_schedule(work, blocks),
+          needs_counter(work, blocks) ? cuda::allocate_zeros<uint32_t>(1, context) : nullptr};
 }
 
 }  // namespace sdpa_ext::flash

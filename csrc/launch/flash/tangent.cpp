@@ -95,11 +95,7 @@ JvpArguments jvp_arguments(const Dual<Problem>& problems, const Dual<Outputs>& o
 template <class Arguments>
 void run_pass(const TangentRow& row, const Pass& pass, Arguments& arguments, const Workload& work,
               int blocks, cuda::Context& context) {
-  WorkQueue& queue = arguments.queue;
-  queue.schedule = plan_schedule(work, blocks);
-  if (work.uneven && queue.schedule.size() > blocks) {
-    queue.taken = cuda::allocate_zeros<uint32_t>(1, context);
-  }
+  arguments.queue = plan_queue(work, blocks, context);
   Kernels::get()
       .at(row, pass, arguments.problem.dtype)
       .launch(&arguments, {static_cast<unsigned>(blocks)}, context);
@@ -130,6 +126,7 @@ void run_over_keys(const TangentRow& row, HvpKeyArguments& arguments, bool order
                 .heads = problem.kv_heads,
                 .tiles = ceil_div(problem.key_length, row.hvp_key.keys),
                 .uneven = tiles_are_uneven(problem, arguments.mask),
+                .unforeseen = batch_heads_differ(problem, arguments.mask),
                 .heads_outermost = batch_shares_bias(problem)};
   const bool orders_mask = ordered && gradients.mask.data != nullptr;
   const int splits = orders_mask ? 1 : count_splits(problem, row.hvp_key, work, context.hardware);
@@ -142,17 +139,14 @@ void run_over_keys(const TangentRow& row, HvpKeyArguments& arguments, bool order
   const int batch = gradients.mask.batch_stride != 0 ? work.batch : 1;
   const int heads = gradients.mask.head_stride != 0 ? work.heads : 1;
   if (orders_mask && batch * heads < work.batch * work.heads) {
-    work.uneven = false;
+    work.uneven = work.unforeseen = false;
     work.heads_outermost = batch == work.batch;
     blocks = batch * heads * work.tiles;
   }
   if (splits == 1) return run_pass(row, kHvpKey, arguments, work, blocks, context);
 
-  const auto split = [&](const RowTensor& total, int columns) {
-    return cuda::split_by_keys(problem, total, columns, splits, cuda::Parts::Stored, context);
-  };
-  const SplitSum key = split(gradients.key, problem.head_dim);
-  const SplitSum value = split(gradients.value, problem.value_dim);
+  const auto [key, value] =
+      cuda::split_by_keys(problem, gradients, splits, cuda::Parts::Stored, context);
   arguments.splits.key_accumulator = key.parts;
   arguments.splits.value_accumulator = value.parts;
   run_pass(row, kHvpKey, arguments, work, blocks, context);

@@ -8,6 +8,9 @@
 // That group's tiles start at scattered times, and so need its data to fit the cache. Where it
 // cannot, all (batch, head) pairs go in groups of two rounds of work tiles. Under a causal edge the
 // first round then starts together and the second ends together, ready for the next group.
+//
+// Up to two rounds of such tiles need no counter. The first is dealt in reverse, so the blocks with
+// its shortest tiles get the second's longest.
 #pragma once
 
 #include "device/prelude.h"
@@ -26,6 +29,7 @@ struct Schedule {
   int batch_heads;
   int tiles;             // In each (batch, head).
   int last_group_start;  // Its first (batch, head).
+  uint32_t reversed;     // How many of the first work tiles.
   bool last_tile_first;
   bool heads_outermost;       // Keeps a bias that the batch shares in the cache.
   Divisor inner_batch_heads;  // The batch if heads are outermost, and the heads otherwise.
@@ -36,6 +40,7 @@ struct Schedule {
   SDPA_HOST_DEVICE int size() const { return batch_heads * tiles; }
 
   SDPA_HOST_DEVICE WorkPosition position(uint32_t work_index) const {
+    if (work_index < reversed) work_index = reversed - 1 - work_index;
     const int first_batch_head =
         lesser(work_index / group_tiles * group_batch_heads.value(), last_group_start);
     const Divisor group = group_of(first_batch_head);
