@@ -18,7 +18,7 @@ constexpr Rates kRates[2][2] = {
       .step = 0.62, .product = 1.6, .score = 0.17, .mask = 0.74, .dropout = 0.37,
       .own_warpgroup = 0.38, .other_warpgroup = 0.35,
       .work = 1.8, .work_dim = 2.3, .work_warpgroup = 0.069, .memory = 1.9, .cache = 3.4}},
-    {{.launch = 5.4, .code = 0.54, .merge = 2.7,
+    {{.launch = 7, .code = 0.54, .merge = 2.7,
       .step = 0.44, .product = 0.53, .score = 0.24, .mask = 0.55, .dropout = 0.69,
       .own_warpgroup = 0.7, .other_warpgroup = 0.39,
       .work = 0.98, .work_dim = 1.4, .work_warpgroup = 0.091, .memory = 2.4, .cache = 3},

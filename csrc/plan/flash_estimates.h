@@ -131,8 +131,8 @@ inline Processing estimate_processing(const FlashTile& row, const Problem& probl
 inline double estimate_backward(const FlashTile& row, const Problem& problem,
                                 const Hardware& hardware) {
   constexpr StartCosts kStart{.mask_pass = 4.4, .clearing = 1.3, .warpgroups = 4.7};
-  // Starting a second pass, the postprocess, and the general variant's long code.
-  constexpr double kSecondPass = 5.1, kPostprocess = 3.3, kGeneral = 8.5;
+  // Starting a second pass, the postprocess, and fetching the long code of two variants.
+  constexpr double kSecondPass = 5.1, kPostprocess = 3.3, kGeneral = 8.5, kDropout = 4;
   // Gradients that leave from registers, at head dim 128: dK and dV, and 64 queries' dQ.
   constexpr double kWriteKeys = 0.13, kWriteQueries = 0.6;
   constexpr double kWaitForKeys = 3;  // Likewise. Small tiles and dropout's long steps hide it.
@@ -176,7 +176,7 @@ inline double estimate_backward(const FlashTile& row, const Problem& problem,
   const double start = rates.launch + of_keys.code + of_queries.code + processing.alone +
                        time_to_start(row, problem, row.keys, kStart) + rates.merge * (splits > 1) +
                        kSecondPass * (row.passes - 1) + kPostprocess * accumulates +
-                       kGeneral * is_general;
+                       kGeneral * is_general + kDropout * (row.key.variant == VariantName::Dropout);
   const double key_trips = 1.5 + row.passes / 2.0 + row.splits_dq + 4 * (splits > 1);
   const double bytes = 2 * query_bytes(problem) + key_trips * key_bytes(problem) + processing.bytes;
   // Under an edge each of two passes ends unevenly, which lone warpgroups hide worst.

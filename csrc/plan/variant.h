@@ -30,7 +30,7 @@ inline bool mask_comes_as_bits(const Problem& problem) {
 
 // Whether a mask is no larger than the inputs, or is small and read often enough to repay a launch.
 inline bool repays_an_aligned_copy(const Problem& problem) {
-  constexpr double kSmallBytes = 32 << 20, kLeastScores = 1 << 21;
+  constexpr double kSmallBytes = 32 << 20, kLeastScores = 1 << 19;
   const double size = flash::PaddedShape(problem).size();
   const double scores = 1.0 * problem.row_count() * problem.key_length;
   return size <= input_elements(problem) || (size * size_of(problem.dtype) <= kSmallBytes &&

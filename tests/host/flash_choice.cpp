@@ -98,7 +98,7 @@ TEST(a_misaligned_bias_larger_than_the_inputs_is_copied_if_it_is_small_and_share
   };
   CHECK(is_copied(2, 1001, true));
   CHECK(!is_copied(2, 1001, false) && !is_copied(1, 1001, true));
-  CHECK(!is_copied(2, 4001, true) && !is_copied(2, 301, true));
+  CHECK(!is_copied(2, 4001, true) && !is_copied(2, 201, true));
 }
 
 TEST(a_forced_row_runs_if_the_table_has_it) {
