@@ -85,10 +85,13 @@ inline bool has_plain_scores(const Problem& problem) {
 }
 
 // Whether there is little to overlap with the steps: each query sees thousands of keys, or all the
-// tiles of keys run at once, in one round.
+// tiles of keys run at once, in one round. Under causality only a group's tiles are that long.
 inline bool is_long(const Problem& problem) {
-  if (problem.window.bounded() || problem.is_ragged() || problem.key_lengths != nullptr)
-    return false;
+  if (problem.is_ragged() || problem.key_lengths != nullptr) return false;
+  if (problem.window.bounded()) {
+    return problem.window.left < 0 && problem.group_size() > 1 &&
+           lesser(problem.query_length, problem.key_length) >= 6000;
+  }
   const int64_t batch_heads = int64_t{problem.batch} * problem.kv_heads;
   return (problem.query_length > 2048 && problem.key_length >= 4096) ||
          (problem.query_length >= 1024 && batch_heads <= 16384 / greater(problem.key_length, 128));

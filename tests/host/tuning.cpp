@@ -104,6 +104,19 @@ TEST(a_long_call_has_many_queries_that_see_many_keys_or_one_round_of_them) {
   CHECK(!is_chosen(1, 2049, 4096, /*causal=*/true));
 }
 
+TEST(a_causal_call_is_long_only_with_grouped_heads) {
+  Problem problem = problem_of(6000, 6000);
+  problem.window.right = 0;
+  problem.heads = problem.kv_heads = 4;
+  CHECK(!is_long(problem));
+  problem.kv_heads = 2;
+  CHECK(is_long(problem));
+  Problem shorter = problem, windowed = problem;
+  shorter.query_length = 5999;
+  windowed.window.left = 1023;
+  CHECK(!is_long(shorter) && !is_long(windowed));
+}
+
 TEST(a_row_needs_all_of_its_traits) {
   const std::vector rows = {row("any", 64, 64), row("both", 64, 64, kShort | kCausal)};
   Problem problem = problem_of(512, 512);
