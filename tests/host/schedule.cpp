@@ -26,6 +26,8 @@ Workload causal_work(int batch, int heads, int tiles) {
 void check_tickets(const Workload& work, int blocks) {
   const Schedule schedule = plan_schedule(work, blocks);
   CHECK(schedule.size() == work.batch * work.heads * work.tiles);
+  const bool may_reverse =
+      work.uneven && !work.unforeseen && work.size() > blocks && work.size() <= 2 * blocks;
   std::vector<bool> taken(schedule.size());
   for (int work_index = 0; work_index < schedule.size(); ++work_index) {
     const WorkPosition at = schedule.position(work_index);
@@ -36,7 +38,7 @@ void check_tickets(const Workload& work, int blocks) {
     CHECK(!taken[index], work.batch, work.heads, work.tiles, work_index);
     taken[index] = true;
     // Ordered sums wait for earlier tiles, which must have been taken.
-    CHECK(!work.unforeseen || work.last_tile_first || at.tile == 0 || taken[index - 1], work_index);
+    CHECK(may_reverse || work.last_tile_first || at.tile == 0 || taken[index - 1], work_index);
     const WorkPosition again = schedule.in_batch_head(at.batch_head, at.tile);
     CHECK(again.batch == at.batch && again.head == at.head, work_index);
     CHECK(at.batch_head < schedule.batch_heads_begun(work_index + 1), work_index);

@@ -198,7 +198,7 @@ TEST(a_selected_row_is_the_one_that_its_kernel_would_choose) {
   CHECK(seen.size() == 3);
 }
 
-TEST(so_is_a_backwards) {
+TEST(a_backward_runs_the_row_that_its_kernel_would_choose) {
   std::set<Kernel> seen;
   for (const int dim : {32, 64, 128, 192, 256}) {
     for (const int length : {16, 100, 500}) {

@@ -50,8 +50,8 @@ inline bool tiles_are_uneven(const Problem& problem, const MaskSource& mask) {
   return problem.window.bounded() || batch_heads_differ(problem, mask);
 }
 
-// Even tiles are too if they are bound by memory, since multiprocessors get unequal shares of its
-// bandwidth.
+// Whether only the device learns how long each tile takes. That holds for even tiles too if they
+// are bound by memory, since multiprocessors get unequal shares of its bandwidth.
 inline bool tiles_are_unforeseen(const Problem& problem, const MaskSource& mask) {
   constexpr double kBytesWorthACounter = 128 << 20;
   const double bytes = 2 * (query_bytes(problem) + key_bytes(problem)) / size_of(problem.dtype);

@@ -7,7 +7,6 @@
 #include "device/sm90/tangent/arguments.h"
 #include "launch/flash/mask_source.h"
 #include "launch/flash/planning.h"
-#include "launch/scratch.h"
 #include "launch/split_sums.h"
 #include "plan/query_splits.h"
 #include "plan/tangent_plan.h"
